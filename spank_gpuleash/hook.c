@@ -1,0 +1,76 @@
+/* Starts the prolog or epilog script outside slurmstepd's tree, where scancel's signals do not reach it. */
+#include "gpuleash.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#define DONE_FD 3
+
+static void become_hook(char *const argv[], char *const environment[], int lines, int done)
+{
+	struct sigaction standard = {.sa_handler = SIG_DFL};
+	sigset_t none;
+	int null;
+
+	/* Out of the way first: any of them may sit on a number that is about to be replaced. */
+	null = fcntl(open("/dev/null", O_RDWR), F_DUPFD, DONE_FD + 1);
+	lines = lines < 0 ? null : fcntl(lines, F_DUPFD, DONE_FD + 1);
+	done = fcntl(done, F_DUPFD, DONE_FD + 1);
+	if (dup2(null, STDIN_FILENO) < 0 || dup2(lines, STDOUT_FILENO) < 0 || dup2(null, STDERR_FILENO) < 0 ||
+	    dup2(done, DONE_FD) < 0)
+		return;
+	close_fds_from(DONE_FD + 1);
+	/* slurmstepd takes the user's ids at times, and works in the user's directory. */
+	if (syscall(SYS_setresuid, 0, 0, 0) || syscall(SYS_setresgid, 0, 0, 0) || chdir("/") || setsid() < 0)
+		return;
+	for (int signal = 1; signal < NSIG; signal++)
+		sigaction(signal, &standard, NULL);
+	sigemptyset(&none);
+	sigprocmask(SIG_SETMASK, &none, NULL); /* 22.05 hands on SIGTERM and SIGALRM blocked. */
+	execve(argv[0], argv, environment);
+}
+
+/* Returns an fd that reads end-of-file once the hook is done, or -1. `lines` becomes its stdout. */
+int hook_start(const char *script, const char *moment, const struct step *step, int task, int wait_ms, int lines)
+{
+	char context[64], job[32], node[160], facts[128];
+	char *const argv[] = {(char *)script, NULL}, *const environment[] = {context, job, node, facts, NULL};
+	int done[2];
+	pid_t child;
+
+	snprintf(context, sizeof(context), "SLURM_SCRIPT_CONTEXT=gpuleash:%s", moment);
+	snprintf(job, sizeof(job), "SLURM_JOB_ID=%u", step->job);
+	snprintf(node, sizeof(node), "SLURMD_NODENAME=%s", step->node);
+	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " %d %d %" PRId64 " %d", step->id, task, step->gentle,
+		 now_ms(), wait_ms);
+	if (pipe2(done, O_CLOEXEC)) {
+		note_failure(moment, "make a pipe");
+		return -1;
+	}
+	if ((child = fork_unseen()) == 0) {
+		if (fork_unseen() == 0)
+			become_hook(argv, environment, lines, done[1]);
+		_exit(0);
+	}
+	if (child < 0)
+		note_failure(moment, "fork");
+	close(done[1]);
+	while (child > 0 && waitpid(child, NULL, __WCLONE) < 0 && errno == EINTR)
+		continue;
+	return done[0];
+}
+
+void hook_wait(int done, int64_t deadline)
+{
+	struct pollfd end = {.fd = done, .events = POLLIN};
+	int64_t left;
+
+	if (done < 0)
+		return;
+	while ((left = deadline - now_ms()) > 0 && poll(&end, 1, left) < 0 && errno == EINTR)
+		continue;
+	close(done);
+}
