@@ -1,0 +1,5 @@
+import sys
+
+from gpuleash.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""The `gpuleash` command line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+
+from gpuleash import __version__, commands
+from gpuleash.commands import BAD_INPUT, FAILED, Refusal
+from gpuleash.settings import SettingsError
+
+EPILOG = """\
+examples:
+  gpuleash install             build the shim, and print the lines for Slurm's files
+  gpuleash doctor              check the installation
+  gpuleash status              who holds each GPU, and for which job
+  gpuleash run -- ./train.sh   end whatever the command leaves behind
+
+exit codes:
+  0  done
+  1  something is wrong or is left: the output says what
+  2  bad arguments or a bad settings file
+"""
+
+
+def command_names() -> list[str]:
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
+
+
+def build_parser(names: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """With `names`, only those commands are imported."""
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="gpuleash",
+        description="Frees the GPUs that finished Slurm steps and jobs leave pinned.",
+        epilog=EPILOG,
+        formatter_class=layout,
+    )
+    parser.add_argument("--version", action="version", version=f"gpuleash {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in names or command_names():
+        module = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}")
+        text = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            name,
+            help=text.partition("\n")[0],
+            description=text,
+            epilog=f"examples:\n{module.EXAMPLES}",
+            formatter_class=layout,
+            allow_abbrev=False,
+        )
+        module.configure(subparser)
+        subparser.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser([name for name in argv[:1] if name in command_names()]).parse_args(argv)
+    try:
+        code: int = args.main(args)
+        if sys.stdout:
+            sys.stdout.flush()
+    except (Refusal, SettingsError) as error:
+        print(f"gpuleash: {error}", file=sys.stderr)
+        return error.code if isinstance(error, Refusal) else BAD_INPUT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        return FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return code
