@@ -10,6 +10,7 @@ import os
 from gpuleash import procfs, records
 
 SEEN, TERM, KILL = "seen", "term", "kill"
+HELPER = "helper"  # A child of a sweep that reads NVML, and so holds the GPUs.
 
 
 class Claim:
@@ -55,6 +56,11 @@ class Claims:
 
     def get(self, key: tuple[int, int], kind: str) -> Claim | None:
         return self._known.get((*key, kind))
+
+    def living(self, kind: str) -> dict[int, Claim]:
+        """By pid, the claims of one kind on processes that are alive."""
+        self.refresh()
+        return {key[0]: claim for key, claim in self._known.items() if key[2] == kind and procfs.is_alive(*key[:2])}
 
     def take(
         self, key: tuple[int, int], kind: str, job: int | None = None, devices: frozenset[str] = frozenset()

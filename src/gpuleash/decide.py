@@ -23,7 +23,7 @@ SLURM_PROGRAMS = ("slurmd", "slurmstepd", "slurmctld", "slurmdbd", "slurmscriptd
 REASONS = {
     "system": "it is PID 1, or Slurm's or gpuleash's own",
     "exempt": "it is exempt in the settings",
-    "maybe-exempt": "its program cannot be read, and may be exempt",
+    "maybe-exempt": "its program or its user's name cannot be read, and it may be exempt",
     "mps-server": "it is an MPS server that a system daemon runs for its user",
     "step-live": "its step is running",
     "kept-for-job": "it belongs to its job, which is not known to be over",
@@ -51,6 +51,11 @@ class Verdict(NamedTuple):
     urgent: bool = True  # It holds a GPU or supervises a holder. The rest goes after these.
     shared: bool = False  # It is, or runs in, a tmux or screen server.
 
+    @property
+    def owner(self) -> tuple[int | None, int | None, int]:
+        """Job, step and uid. What has the same owner is one leak."""
+        return self.job, self.step.id if self.step else None, self.process.uid
+
 
 def decide(snapshot: Snapshot, settings: Settings) -> list[Verdict]:
     families = _orphan_families(snapshot)
@@ -76,14 +81,15 @@ def _first_row(process: Process, snapshot: Snapshot, settings: Settings, familie
         verdict = _of_no_step(process, families.get(process.pid), snapshot, settings)
     if verdict.action == END and process.start is None:  # With no start time it has no identity to signal.
         return verdict._replace(action=CANNOT_SEE, reason="unreadable")
-    if verdict.action == END and snapshot.exempt_programs and process.program is None and not process.exiting:
+    unknown_program = snapshot.exempt_programs and process.program is None and not process.exiting
+    if verdict.action == END and (unknown_program or process.uid in snapshot.maybe_exempt_uids):
         return verdict._replace(action=CANNOT_SEE, row=1, reason="maybe-exempt")
     return verdict
 
 
 def _untouchable(process: Process, above: list[Process], step: Step | None, snapshot: Snapshot) -> str | None:
     """Row 1. Kernel threads never reach the snapshot."""
-    if process.pid == 1 or process.pid in snapshot.own:
+    if process.pid == 1 or process.pid in snapshot.own or any(p.pid == snapshot.sweeper for p in (process, *above)):
         return "system"
     if process.uid == 0:
         nearest = next((p for p in (process, *above) if p.uid == 0 and _program(p) in SLURM_PROGRAMS), None)

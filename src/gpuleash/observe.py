@@ -140,7 +140,8 @@ class Observer:
             step = snapshot.marked_step(process)
             if process.devices or process.unseen or process.key in snapshot.signalled:
                 return False
-            if snapshot.moment.name == moments.STEP_KILLED or (step and snapshot.job_end(step) is not None):
+            left_by_job = step and self.settings.scope == "all" and snapshot.job_end(step) is not None
+            if left_by_job or snapshot.moment.name == moments.STEP_KILLED:
                 return False
         return True
 

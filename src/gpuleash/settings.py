@@ -17,6 +17,8 @@ QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 class SettingsError(Exception):
     """The message names the file, the line and the likely fix."""
 
+    log_file: str | None = None  # Where the file's good lines say to log it.
+
 
 class Settings:
     """The defaults. docs/settings.md explains each."""
@@ -82,7 +84,7 @@ def parse(raw: bytes, path: str = PATH) -> Settings:
     lines = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     values: dict[str, object] = {}
     first_seen: dict[str, int] = {}
-    carried = ""
+    carried, failure = "", None
     for number, line in enumerate([*lines, ""], 1):
         try:
             line = carried + _split(line, "#")[0].strip()
@@ -94,8 +96,12 @@ def parse(raw: bytes, path: str = PATH) -> Settings:
                 first_seen[key] = number
                 values[KEYS[key]] = _value(key, value)
         except ValueError as error:
-            raise SettingsError(printable(f"{path}, line {min(number, len(lines))}: {error}")) from None
-    return Settings(**values)
+            failure = failure or SettingsError(printable(f"{path}, line {min(number, len(lines))}: {error}"))
+    settings = Settings(**values)
+    if failure:
+        failure.log_file = settings.log_file
+        raise failure
+    return settings
 
 
 def _split(text: str, separator: str) -> list[str]:

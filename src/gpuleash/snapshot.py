@@ -28,8 +28,10 @@ class Snapshot:
         self.tree: dict[int, Process] = {}  # The suspects and their ancestors.
         self.stepds: dict[int, Step] = {}  # By pid, the recorded slurmstepds that are alive.
         self.live: set[int] = set()  # The steps that are not over.
-        self.own: set[int] = set()  # This gpuleash, and what it was started from.
+        self.sweeper = 0  # This gpuleash. What descends from it is its own.
+        self.own: set[int] = set()  # What it was started from, and the helpers that earlier sweeps abandoned.
         self.exempt_uids: set[int] = set()
+        self.maybe_exempt_uids: set[int] = set()  # They have no name just now, and an exempt name has no uid.
         self.exempt_programs: set[str] = set()
         self.signalled: dict[tuple[int, int], int | None] = {}  # What has had SIGTERM, and for which job.
         self.answers: dict[int, JobAnswer] = {}

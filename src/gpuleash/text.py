@@ -15,3 +15,10 @@ def printable(text: str) -> str:
 
 def processes(count: int) -> str:
     return "1 process" if count == 1 else f"{count} processes"
+
+
+def job_id(typed: str) -> int:
+    if not (typed.isascii() and typed.strip().isdigit() and 0 < int(typed) < 1 << 32):
+        hint = ". An array task's own id is what `squeue -o %A` shows" * ("_" in typed)
+        raise ValueError(f"'{printable(typed)}' is not a job id, such as 41{hint}")
+    return int(typed)

@@ -1,0 +1,99 @@
+"""Build the shim for this node's Slurm, and install it with the hooks.
+
+It prints the lines to add to Slurm's files, and edits none of them. Files are replaced by rename, so it is safe
+under running jobs. Run it again after each upgrade of gpuleash or of Slurm.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from gpuleash import __version__, trust
+from gpuleash.commands import BAD_INPUT, OK, Refusal
+from gpuleash.installation import InstallError, files, layout, runtime, shim
+from gpuleash.text import printable
+
+EXAMPLES = """\
+  sudo gpuleash install
+  sudo gpuleash install --prefix /opt/gpuleash --slurm-include /opt/slurm/include
+"""
+HEALTH_SCRIPT = """\
+#!/bin/sh
+# `gpuleash health` for Slurm's HealthCheckProgram, which takes no arguments and sets no PATH.
+exec @PYTHON@ -IS @LAUNCHER@ health "$@"
+"""
+NEXT_STEPS = """\
+Installed gpuleash {version} under {prefix}, with a shim for Slurm {slurm}.{unchanged}
+
+Add to slurm.conf:
+
+    Prolog={hooks}/prolog
+    Epilog={hooks}/epilog
+    HealthCheckProgram={hooks}/health
+    HealthCheckInterval=300
+
+Add to plugstack.conf, beside slurm.conf, as its last line:
+
+    include {plugstack}
+
+Then run `scontrol reconfigure` and `gpuleash doctor`. If slurm.conf already has one of these scripts, call
+gpuleash's from it."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="where (default: %(default)s)")
+    parser.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
+    parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
+
+
+def main(args: argparse.Namespace) -> int:
+    prefix = Path(os.path.abspath(args.prefix))
+    if not args.prefix or re.search(r"""[\s#*?\[\\"']""", str(prefix)) or not str(prefix).isprintable():
+        message = "Slurm's files cannot name a path with white space, quotes, #, \\ or wildcards"
+        raise Refusal(f"cannot install under '{printable(args.prefix)}': {message}", BAD_INPUT)
+    root = Path(args.destdir or "/", prefix.relative_to("/"))
+    previous = layout.read_manifest(root)
+    try:
+        manifest, contents = _prepare(prefix, args.slurm_include)
+        changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
+    except InstallError as error:
+        raise Refusal(f"{error}. Nothing was installed") from None
+    except OSError as error:
+        advice = ". Run it as root, or choose another --prefix" * isinstance(error, PermissionError)
+        raise Refusal(f"cannot install under {root}: {error.strerror}{advice}") from None
+    if previous and previous.code != manifest.code:  # A hook that is running still imports from the one before.
+        for directory in (root / layout.LIBRARY).glob("*/launch.py"):
+            if str(directory.parent.relative_to(root)) not in (manifest.code, previous.code):
+                shutil.rmtree(directory.parent, ignore_errors=True)
+    if not args.destdir and (weak := trust.weak_point(str(prefix / layout.HOOKS))):
+        _warn(f"a user can write to {weak}. slurmd runs the hooks as root, so do not point it at these")
+    facts = {"hooks": prefix / layout.HOOKS, "plugstack": prefix / layout.PLUGSTACK, "slurm": manifest.slurm}
+    print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=" Nothing changed." * (not changed), **facts))
+    return OK
+
+
+def _prepare(prefix: Path, slurm_include: str | None) -> tuple[layout.Manifest, dict[Path, bytes]]:
+    """Every file, each after those that it names."""
+    built = shim.build(slurm_include)
+    python, dependencies = runtime.interpreter(_warn), runtime.dependency_directories(_warn)
+    code, contents = runtime.code(prefix, python, dependencies)
+    own = {layout.SHIM: built.image}
+    for name in layout.SCRIPTS:
+        template = HEALTH_SCRIPT if name == "health" else (layout.source(name) / name).read_text()
+        script = template.replace("@PYTHON@", shlex.quote(python))
+        own[layout.HOOKS / name] = os.fsencode(script.replace("@LAUNCHER@", shlex.quote(f"{prefix / code}/launch.py")))
+    own[layout.PLUGSTACK] = os.fsencode(f"optional {prefix / layout.SHIM} hooks={prefix / layout.HOOKS}\n")
+    manifest = layout.Manifest(__version__, built.slurm, python, str(code), dependencies, list(map(str, own)))
+    own[layout.MANIFEST] = json.dumps({"version": 1, **manifest._asdict()}, indent=2).encode() + b"\n"
+    return manifest, contents | own
+
+
+def _warn(message: str) -> None:
+    print(f"gpuleash: warning: {message}", file=sys.stderr)
