@@ -1,0 +1,105 @@
+"""What passes between a keeper and its holder, which is `gpuleash run` or a program that called `launch`."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import select
+import socket
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+GRACE_SECONDS = 30.0
+KILL_WAIT_SECONDS = 60.0
+
+END, HURRY = 254, 255  # A holder's requests are single bytes. Any other is a signal for the command.
+HEADER_BYTES = 4
+
+
+class Orders(NamedTuple):
+    command: list[bytes]
+    environment: dict[bytes, bytes]
+    mask: list[int]  # The signals that the command starts with blocked.
+    holder: int
+    grace: float
+    kill_wait: float
+    fds: tuple[int, ...] = ()  # For the command alone.
+
+
+class Started(NamedTuple):
+    pid: int
+    errno: int  # 0 if the exec worked.
+
+
+class Outcome(NamedTuple):
+    status: int | None  # As Popen.returncode. None if the command itself could not be ended.
+    lines: list[str]
+    free: bool  # Whether nothing is left that holds a GPU, or may.
+    hurried: bool
+
+
+def readable(fds: Iterable[int], seconds: float | None) -> set[int]:
+    waiting = select.poll()
+    for fd in fds:
+        waiting.register(fd, select.POLLIN)
+    return {fd for fd, _ in waiting.poll(None if seconds is None else min(max(seconds, 0), 3600) * 1000)}
+
+
+class Channel:
+    """One end. Writing to a peer that is gone does nothing, and reading gives None."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self._socket = end
+        self.fd = end.fileno()
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        one, other = socket.socketpair()
+        return cls(one), cls(other)
+
+    def request(self, *codes: int) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(bytes(codes), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+
+    def requests(self) -> bytes | None:
+        try:
+            return self._socket.recv(4096, socket.MSG_DONTWAIT) or None
+        except BlockingIOError:
+            return b""
+        except OSError:
+            return None
+
+    def send(self, message: Orders | Started | Outcome) -> bool:
+        body = pickle.dumps(message)
+        try:
+            self._socket.sendall(len(body).to_bytes(HEADER_BYTES, "big") + body, socket.MSG_NOSIGNAL)
+        except OSError:
+            return False
+        return True
+
+    def receive(self) -> Any:
+        try:
+            return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES), "big")))
+        except (OSError, EOFError):
+            return None
+
+    def peek(self) -> Outcome | None:
+        """It stays in the socket, so neither a KeyboardInterrupt nor another thread can lose it."""
+        try:
+            data = self._socket.recv(1 << 16, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError:
+            return None
+        whole = len(data) == HEADER_BYTES + int.from_bytes(data[:HEADER_BYTES], "big")
+        return pickle.loads(data[HEADER_BYTES:]) if whole else None
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return data

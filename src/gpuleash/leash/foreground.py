@@ -1,0 +1,71 @@
+"""The holder of `gpuleash run`: it stands in for the command towards the shell, and forks a keeper."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+
+from gpuleash import procfs
+from gpuleash.leash import inbox, keeper, kernel
+from gpuleash.leash.account import Account, program_name
+from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable
+from gpuleash.leash.leftovers import Leftovers, Terms
+from gpuleash.leash.tree import Tree
+
+
+class CannotExecute(OSError):
+    """The exec of the command failed, and not something before it."""
+
+
+def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
+    """It takes over this process's signals and children for good."""
+    orders = Orders(command, kernel.first_environment(), inbox.block(), os.getpid(), grace, kill_wait)
+    nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    tree = Tree()
+    if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
+        tree.spared = {process.key for process in tree.look()}
+    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    channel, far = Channel.pair()
+    if (keeper_pid := os.fork()) == 0:
+        channel.close()
+        keeper.serve(far, orders)
+    far.close()
+    mail = inbox.Inbox((inbox.RELAYED | {signal.SIGCHLD}) - nohup)
+    started: Started | None = channel.receive()
+    while channel.fd not in readable([channel.fd, mail.fd], None):
+        channel.request(*(number for number in mail.take() if number != signal.SIGCHLD))
+    outcome: Outcome | None = channel.receive()
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(keeper_pid, 0)
+    if started and started.errno:
+        raise (CannotExecute if started.pid else OSError)(started.errno, os.strerror(started.errno))
+    return outcome or _stand_in(tree, orders, started.pid if started else 0, mail)
+
+
+def die_of(number: int) -> None:
+    """A shell stops a loop only if its child really died of SIGINT. PID 1 cannot, and then this returns."""
+    # The command's core file is the one to keep. A core_pattern that is a pipe pays no heed to the limit.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    with contextlib.suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcome:
+    """The keeper was killed. Its children are ours now, and the kernel has sent the command SIGTERM."""
+    tree.statuses[pid] = None
+    stat = procfs.stat(pid)
+    account = Account(program_name(orders.command), (pid, stat.start if stat else 0))
+    terms = Terms(
+        orders.grace,
+        procfs.now() + orders.grace,
+        orders.kill_wait,
+        gentle=True,
+        had_sigterm=lambda process: process.key == account.command,
+    )
+    Leftovers(tree, terms, account, lambda: signal.SIGINT in mail.take()).end()
+    lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
+    return Outcome(tree.statuses[pid], lines, account.free, hurried=False)

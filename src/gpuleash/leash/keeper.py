@@ -1,0 +1,159 @@
+"""The keeper: the command's parent, and a subreaper, so that nothing the command starts can get away.
+
+It has a session and a name of its own, so it outlives a SIGKILL for its holder's process group or command line.
+"""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from gpuleash import procfs
+from gpuleash.leash import kernel
+from gpuleash.leash.account import Account, program_name
+from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable
+from gpuleash.leash.child import Child
+from gpuleash.leash.inbox import CATCHABLE, Inbox
+from gpuleash.leash.leftovers import Leftovers, Terms
+from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay
+from gpuleash.leash.tree import Tree
+from gpuleash.leash.witness import Witness
+from gpuleash.leash.words import say
+from gpuleash.procfs import Process
+
+NOTICE_SECONDS = 2.0
+
+
+def serve(channel: Channel, orders: Orders) -> NoReturn:
+    """Be the keeper. Signals must be blocked."""
+    try:
+        try:
+            keeper = Keeper(channel, orders)
+        except OSError as error:
+            channel.send(Started(0, error.errno or errno.EINVAL))
+        else:
+            outcome = keeper.keep()
+            if os.getppid() != orders.holder or not channel.send(outcome):
+                for line in outcome.lines:
+                    say(line)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    """The start of a keeper that has an interpreter of its own."""
+    end = socket.socket(fileno=int(sys.argv[1]))
+    end.set_inheritable(False)
+    channel = Channel(end)
+    if orders := channel.receive():
+        serve(channel, orders)
+
+
+class Keeper:
+    def __init__(self, channel: Channel, orders: Orders) -> None:
+        self._channel, self._orders = channel, orders
+        self._ignored = {number for number in STOP_REQUESTS if signal.getsignal(number) == signal.SIG_IGN}
+        self._asked: list[int] = []
+        self._let_go = self._hurried = False
+        self._had_sigterm = False
+        self._deadline = self._notice = math.inf
+        kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGCHLD)  # Only to wake up: the holder's forks keep its socket.
+        group, child = os.getpgrp(), Child(orders)
+        for fd in {*orders.fds} - {0, 1, 2}:
+            os.close(fd)
+        self._witness = Witness(orders.command, [channel.fd, *child.fds])
+        kernel.rename(b"gpuleash-keeper", b"gpuleash-keeper")
+        # A group of its own would not do: the command's could then never be orphaned, which job control relies on.
+        os.setsid()
+        self._inbox = Inbox(CATCHABLE)
+        if (stat := procfs.stat(child.pid)) is None:
+            raise OSError(errno.ENOENT, "no /proc")
+        self._command = child.pid, stat.start
+        self._tree = Tree()
+        self._tree.statuses = {child.pid: None, self._witness.pid: None}
+        self._relay = Relay(self._command, group, self._witness)
+        channel.send(Started(child.pid, child.release()))
+
+    @property
+    def _status(self) -> int | None:
+        return self._tree.statuses[self._command[0]]
+
+    def keep(self) -> Outcome:
+        self._listen(0)
+        while self._status is None and not self._let_go and procfs.now() < self._deadline:
+            if self._asked:
+                self._pass_on()
+            else:
+                self._listen(self._deadline - procfs.now())
+        self._witness.catch_up()
+        if self._status is None or self._status < 0 or self._asked or self._witness.heard:
+            self._pass_on()
+        terms = self._terms()
+        if self._tree.statuses[self._witness.pid] is None:
+            self._witness.dismiss()
+        self._witness.fds, self._asked = [], []
+        if os.isatty(2) and terms.grace_ends > procfs.now() + 2 * NOTICE_SECONDS:
+            self._notice = procfs.now() + NOTICE_SECONDS
+        account = Account(program_name(self._orders.command), self._command)
+        Leftovers(self._tree, terms, account, self._attend).end()
+        return Outcome(self._status, account.lines, account.free, self._hurried)
+
+    def _listen(self, seconds: float) -> None:
+        readable([self._inbox.fd, *self._witness.fds, *[self._channel.fd] * (not self._let_go)], seconds)
+        self._relay.keeper_heard.update((number, procfs.now()) for number in self._inbox.take())
+        self._witness.listen()
+        requests = self._channel.requests()
+        self._let_go |= requests is None or END in requests or os.getppid() != self._orders.holder
+        self._hurried |= HURRY in (requests or b"")
+        self._asked += [code for code in dict.fromkeys(requests or b"") if code not in (END, HURRY, *self._asked)]
+        self._tree.reap()
+
+    def _pass_on(self) -> None:
+        """Wait for whatever else the sender has in mind, and then pass on what the command has not had."""
+        due, settled = list(self._asked), procfs.now() + SETTLE_SECONDS
+        while procfs.now() < settled:
+            self._listen(settled - procfs.now())
+        self._relay.take_stock()
+        for number in due:
+            self._asked.remove(number)
+            alone = self._relay.pass_on(number, alive=self._status is None)
+            self._had_sigterm |= number == signal.SIGTERM
+            # Ctrl-C, which goes to the whole group, is the command's business: a REPL or a debugger lives on.
+            if number not in self._ignored and (number == signal.SIGTERM or (number == signal.SIGINT and alone)):
+                self._deadline = min(self._deadline, procfs.now() + self._orders.grace)
+
+    def _terms(self) -> Terms:
+        relay, grace, status = self._relay, self._orders.grace, self._status or 0
+        told = relay.was_told((signal.SIGTERM, signal.SIGINT), within=grace)
+        untold = not told and (self._let_go or -status in relay.fatal)
+        # A shell reports its child's death by signal N as 128 + N.
+        gentle = (
+            untold or relay.was_told(STOP_REQUESTS, within=grace) or bool({-status, status - 128} & {*STOP_REQUESTS})
+        )
+        command_had = self._had_sigterm or relay.was_told((signal.SIGTERM,), within=grace)
+        all_had = relay.all_had_sigterm if told else -math.inf
+
+        def had_sigterm(process: Process) -> bool:
+            return process.started <= all_had or (command_had and process.key == self._command)
+
+        grace_ends = min(self._deadline, procfs.now() + grace)
+        return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm)
+
+    def _attend(self) -> bool:
+        """While the leftovers are being ended, one more Ctrl-C cuts their grace short."""
+        self._listen(0)
+        self._hurried |= signal.SIGINT in {*self._asked} - self._ignored and not self._relay.is_echo(signal.SIGINT)
+        self._asked.clear()
+        if procfs.now() > self._notice and not self._hurried and os.getppid() == self._orders.holder:
+            self._notice = math.inf
+            say(f"waiting for what {program_name(self._orders.command)} started to finish. Ctrl-C ends it now.")
+        return self._hurried

@@ -1,0 +1,57 @@
+"""What Linux offers a process, and Python has no call for."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+
+from gpuleash import procfs
+
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
+
+# Looked up now: after a fork, the loader's lock may belong to a thread that no longer exists.
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def prctl(option: int, value: int) -> None:
+    if _prctl(option, value, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def rename(name: bytes, title: bytes) -> None:
+    """Set what `pkill` and `pkill -f` match. The title is cut to the length of the present command line."""
+    with contextlib.suppress(OSError, ValueError):
+        text = ctypes.create_string_buffer(name)
+        prctl(PR_SET_NAME, ctypes.addressof(text))
+        first, end = map(int, (procfs.read("/proc/self/stat") or b"").rpartition(b")")[2].split()[45:47])
+        if 0 < first < end:
+            with open("/proc/self/mem", "r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), title[: end - first - 1].ljust(end - first, b"\0"), first)
+
+
+def first_environment() -> dict[bytes, bytes]:
+    """The environment as this process was given it. In the C locale, Python adds LC_CTYPE to its own."""
+    try:
+        entries = (procfs.read("/proc/self/environ", whole=True) or b"").split(b"\0")
+    except OSError:
+        return dict(os.environb)
+    return {name: value for name, equals, value in (entry.partition(b"=") for entry in entries) if name and equals}
+
+
+def catches(pid: int, number: int) -> bool:
+    return _in_mask(pid, b"\nSigCgt:", number)
+
+
+def ignores(pid: int, number: int) -> bool:
+    return _in_mask(pid, b"\nSigIgn:", number)
+
+
+def _in_mask(pid: int, field: bytes, number: int) -> bool:
+    """`SigCgt:	0000000000004002`"""
+    try:
+        mask = (procfs.read(f"/proc/{pid}/status", whole=True) or b"").partition(field)[2].split()[:1]
+    except OSError:
+        return False
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)

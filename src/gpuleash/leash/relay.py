@@ -1,0 +1,72 @@
+"""Pass the holder's signals on to the command, unless it has had them, and remember who was told what."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+from typing import cast
+
+from gpuleash import procfs, signals
+from gpuleash.leash import kernel
+from gpuleash.leash.witness import Witness
+
+SETTLE_SECONDS = 0.25  # scancel and pkill signal one process after another.
+MATCH_SECONDS = 5.0  # How long a busy machine may take to bring the holder's copy of what the witness heard.
+BURST_SECONDS = 1.0
+STOP_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Relay:
+    def __init__(self, command: tuple[int, int], group: int, witness: Witness) -> None:
+        self._command, self._group, self._witness = command, group, witness
+        self._matched: dict[int, float] = {}
+        self._had: dict[int, float] = {}  # Signals that the command got, and could act on.
+        self.keeper_heard: dict[int, float] = {}
+        self.fatal: set[int] = set()  # Passed on to a command that had no handler for them.
+        self.all_had_sigterm = -math.inf
+
+    def pass_on(self, number: int, alive: bool) -> bool:
+        """Returns whether the holder alone had been sent it."""
+        shared = self.is_echo(number)
+        if alive and not (shared and self._reached_command(number)):
+            if kernel.catches(self._command[0], number):
+                self._had[number] = procfs.now()
+            else:
+                self.fatal.add(number)
+            wake = [signal.SIGCONT] if number == signal.SIGTERM else []
+            with contextlib.suppress(PermissionError):
+                signals.send(*self._command, cast(signal.Signals, number), *wake)  # Real-time signals have no member.
+        return not shared
+
+    def is_echo(self, number: int) -> bool:
+        """Whether the witness has heard this one too. A hearing answers for one copy, or one burst."""
+        heard = self._witness.heard.get(number, -math.inf)
+        if procfs.now() > heard + (BURST_SECONDS if self._matched.get(number) == heard else MATCH_SECONDS):
+            return False
+        self._matched[number] = heard
+        return True
+
+    def take_stock(self) -> None:
+        """Note what has reached the command directly."""
+        self._witness.catch_up()
+        for number, when in self._witness.heard.items():
+            if self._reached_command(number) and not kernel.ignores(self._command[0], number):
+                self._had[number] = max(when, self._had.get(number, when))
+        if self._reached_everyone(signal.SIGTERM):
+            self.all_had_sigterm = self._witness.heard[signal.SIGTERM]
+
+    def was_told(self, numbers: tuple[int, ...], within: float) -> bool:
+        since = procfs.now() - max(within, MATCH_SECONDS)
+        return any(self._had.get(number, -math.inf) > since for number in numbers)
+
+    def _reached_everyone(self, number: int) -> bool:
+        """The keeper shares neither a group nor a name with the witness."""
+        return abs(self.keeper_heard.get(number, math.inf) - self._witness.heard.get(number, -math.inf)) < MATCH_SECONDS
+
+    def _reached_command(self, number: int) -> bool:
+        try:
+            return self._reached_everyone(number) or os.getpgid(self._command[0]) == self._group
+        except ProcessLookupError:
+            return True

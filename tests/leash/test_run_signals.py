@@ -1,0 +1,172 @@
+"""Signals reach the command once, and the tree ends however `gpuleash run` does."""
+
+import pytest
+
+from lab.waiting import until
+
+# `run` takes over the script's pid, which is also the id of its process group.
+RUN = "echo $$ >run.pid; exec gpuleash run"
+
+# The wakeup fd counts every delivery. A Python handler runs once for several.
+COUNTER = """
+    received, wakeup = os.pipe2(0)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for name in "HUP INT QUIT TERM USR1 USR2 ALRM WINCH RTMIN".split():
+        signal.signal(signal.Signals["SIG" + name], lambda *_: None)
+    if sys.argv[1:]:
+        os.setsid()
+    ready("counter")
+    while True:
+        name = signal.Signals(os.read(received, 1)[0]).name[3:]
+        with open("counter.signals", "a") as file:
+            print(name, file=file)
+"""
+
+
+def signals_so_far(node):
+    """Signals are passed on in order, so once a later one is through, no copy of an earlier one is under way."""
+    node.kill(node.pid("run"), "RTMIN")
+    until(lambda: "RTMIN" in node.signals("counter"), "the last signal")
+    return node.signals("counter")[:-1]
+
+
+def keeper(node):
+    return int(node.ok("pgrep -x gpuleash-keeper"))
+
+
+@pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH"])
+def test_a_signal_for_run_is_passed_on(node, program, name):
+    node.start(f"{RUN} -- {program(COUNTER)}")
+    node.pid("counter")
+    node.kill(node.pid("run"), name)
+    until(lambda: node.signals("counter"), "the signal")
+    assert signals_so_far(node) == [name]
+
+
+@pytest.mark.parametrize("own_session", ["", "setsid"])
+@pytest.mark.parametrize(
+    "sender",
+    [
+        "kill -TERM -- -$RUN",
+        "kill -TERM $RUN; kill -TERM -- -$RUN",  # As timeout(1) does.
+        "kill -TERM -1",
+        "pkill gpuleash",
+        "pkill -f 'gpuleas[h]-keeper|bin/gpuleas[h] run'",
+    ],
+)
+def test_a_signal_for_many_reaches_the_command_once(node, program, sender, own_session):
+    node.start(f"{RUN} -- {program(COUNTER)} {own_session}")
+    node.pid("counter")
+    node.run(sender, RUN=node.pid("run"))
+    until(lambda: node.signals("counter"), "the signal")
+    assert signals_so_far(node) == ["TERM"]
+
+
+def test_pkill_by_the_commands_name_reaches_it_once(node, program):
+    node.start(f"{RUN} -- {program(COUNTER)}")
+    node.pid("counter")
+    node.ok("pkill -f 'progra[m].py'")
+    assert signals_so_far(node) == ["TERM"]
+
+
+def test_the_same_signal_is_passed_on_again(node, program):
+    node.start(f"{RUN} -- {program(COUNTER)}")
+    node.pid("counter")
+    for count in (1, 2):
+        node.kill(node.pid("run"), "USR1")
+        until(lambda count=count: len(node.signals("counter")) == count, "the signal")
+    assert signals_so_far(node) == ["USR1", "USR1"]
+
+
+def test_under_nohup_a_hangup_is_not_passed_on(node, program):
+    node.start(f"echo $$ >run.pid; exec nohup gpuleash run -- {program(COUNTER)}")
+    node.pid("counter")
+    node.kill(node.pid("run"), "HUP")
+    assert signals_so_far(node) == []
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT"])
+def test_a_command_whose_shutdown_hangs_is_killed_after_the_grace(node, name):
+    running = node.start(f"{RUN} --grace 1 -- hold command --attached --stubborn --workers 2")
+    node.pid("command")
+    node.kill(node.pid("run"), name)
+    assert "ended hold and 2 processes that it started (GPU 0)" in running.wait().err
+    assert node.signals("command") == list(dict.fromkeys([name, "TERM"]))
+    assert not node.pinned()
+
+
+@pytest.mark.parametrize("target", ["$RUN", "-$RUN", "-1"])
+def test_a_trainer_under_a_wrapper_gets_one_sigterm_and_saves(node, target):
+    """The wrapper dies at once, and passes nothing on. The trainer is busy, so waiting for a pause would not do."""
+    running = node.start(f"{RUN} --grace 600 -- bash -c 'hold trainer --attached --works 900 --saves 2; true'")
+    node.pid("trainer")
+    node.ok(f"kill -TERM -- {target}", RUN=node.pid("run"))
+    running.wait()
+    assert node.signals("trainer") == ["TERM"]
+    assert node.exists("trainer.saved")
+
+
+def test_a_trainer_that_its_wrapper_has_told_is_left_to_save(node):
+    running = node.start(f"""{RUN} -- bash -c 'trap "kill %1; exit" TERM; hold trainer --attached --saves 2 & wait'""")
+    node.pid("trainer")
+    node.kill(node.pid("run"), "TERM")
+    assert running.wait().err == ""
+    assert node.exists("trainer.saved")
+
+
+def test_once_everyone_has_had_sigterm_nobody_gets_another(node):
+    running = node.start(f"{RUN} --grace 2 -- bash -c 'hold left --stubborn; touch started; await never'")
+    node.wait_file("started")
+    node.ok("kill -TERM -1")
+    running.wait()
+    assert node.signals("left") == ["TERM"]
+    assert not node.pinned()
+
+
+@pytest.mark.parametrize(
+    "killer", ["kill -KILL $RUN", "kill -KILL -- -$RUN", "pkill -KILL -f 'launche[r]|bin/gpuleas[h]'"]
+)
+def test_the_tree_ends_when_run_is_killed(node, killer):
+    node.write("launcher", "hold rank --works 900 --saves 1; touch started; sleep 900")
+    running = node.start(f"{RUN} --grace 600 -- sh launcher")
+    node.wait_file("started")
+    its_keeper = keeper(node)
+    node.ok(killer, RUN=node.pid("run"))
+    node.wait_dead(its_keeper)
+    assert node.run("pgrep -u ana", "root").out == ""
+    assert node.signals("rank") == ["TERM"]
+    assert node.exists("rank.saved")
+    assert "gpuleash: ended " in running.err
+
+
+def test_when_run_is_killed_a_supervisor_with_a_handler_stops_its_own_workers(node):
+    node.write(
+        "launcher", 'trap "sleep 1; touch asked; kill %1; wait; exit" TERM; hold rank --attached --saves 1 & wait'
+    )
+    node.start(f"{RUN} -- bash launcher")
+    node.pid("rank")
+    node.kill(node.pid("run"))
+    until(lambda: node.signals("rank"), "the rank's signal")
+    assert node.exists("asked")
+    node.wait_free()
+    assert node.exists("rank.saved")
+
+
+def test_run_ends_the_tree_itself_when_the_keeper_is_killed(node):
+    command = "sh -c 'hold left; exec hold command --attached --saves 1'"
+    running = node.start(f"hold sibling --attached --gpu 1 & await sibling.pid; {RUN} --grace 9 -- {command}")
+    node.pid("command")
+    node.kill(keeper(node))
+    assert "the keeper of sh was killed" in running.wait().err
+    assert node.exists("command.saved")
+    assert not node.pinned()
+    assert node.untouched("sibling")
+
+
+def test_signals_are_passed_on_when_the_witness_is_killed(node, program):
+    node.start(f"{RUN} -- {program(COUNTER)}")
+    node.pid("counter")
+    node.ok("pkill -KILL -x signal-witness")
+    node.kill(node.pid("run"), "USR1")
+    assert signals_so_far(node) == ["USR1"]
