@@ -47,7 +47,9 @@ def lines(path: str, cluster: str = "", depth: int = 0) -> Iterator[Line]:
         if included := re.match(r"include\s+(\S+)", line.text, re.IGNORECASE):
             pattern = os.path.join(os.path.dirname(path), included[1].strip('"').replace("%c", cluster))
             for other in sorted(glob.glob(pattern)) if depth < MOST_INCLUDE_DEPTH else ():
-                yield from lines(other, cluster, depth + 1)
+                for line in () if os.path.isdir(other) else lines(other, cluster, depth + 1):
+                    cluster = line.pairs.get("clustername", cluster).lower()
+                    yield line
         elif line.text:
             yield line
 

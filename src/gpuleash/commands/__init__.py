@@ -1,7 +1,8 @@
 """One module per command, named after it with `_` for `-`.
 
 The first line of its docstring is the summary and the rest the description. It has `EXAMPLES`, a string,
-`configure(parser)` and `main(args)`, which returns the exit code.
+`configure(parser)` and `main(args)`, which returns the exit code. It may have `EXIT_CODES`, a string too.
+The manual pages and the completion are made from these, so importing the module must need no other package.
 """
 
 OK, FAILED, BAD_INPUT = 0, 1, 2

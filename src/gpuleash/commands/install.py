@@ -1,12 +1,16 @@
 """Build the shim for this node's Slurm, and install it with the hooks.
 
-It prints the lines to add to Slurm's files, and edits none of them. Files are replaced by rename, so it is safe
-under running jobs. Run it again after each upgrade of gpuleash or of Slurm.
+It also installs the manual pages, and completion for bash and zsh. It prints the lines to add to Slurm's files,
+and edits none of them. Files are replaced by rename, so it is safe under running jobs. Run it again after each
+upgrade of gpuleash or of Slurm.
+
+The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -15,14 +19,19 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpuleash import __version__, trust
+from gpuleash import __version__, cli, trust
 from gpuleash.commands import BAD_INPUT, OK, Refusal
-from gpuleash.installation import InstallError, files, layout, runtime, shim
+from gpuleash.installation import InstallError, completion, files, grammar, layout, manpages, runtime, shim
 from gpuleash.text import printable
 
 EXAMPLES = """\
   sudo gpuleash install
   sudo gpuleash install --prefix /opt/gpuleash --slurm-include /opt/slurm/include
+"""
+EXIT_CODES = """\
+  0  installed, or already up to date
+  1  nothing was installed: the output says what is missing
+  2  bad arguments
 """
 HEALTH_SCRIPT = """\
 #!/bin/sh
@@ -48,7 +57,9 @@ gpuleash's from it."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="where (default: %(default)s)")
+    parser.add_argument(
+        "--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="install under DIR (default: %(default)s)"
+    )
     parser.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
     parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
 
@@ -59,7 +70,7 @@ def main(args: argparse.Namespace) -> int:
         message = "Slurm's files cannot name a path with white space, quotes, #, \\ or wildcards"
         raise Refusal(f"cannot install under '{printable(args.prefix)}': {message}", BAD_INPUT)
     root = Path(args.destdir or "/", prefix.relative_to("/"))
-    previous = layout.read_manifest(root)
+    previous, before = layout.read_manifest(root), layout.present(root)
     try:
         manifest, contents = _prepare(prefix, args.slurm_include)
         changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
@@ -67,13 +78,11 @@ def main(args: argparse.Namespace) -> int:
         raise Refusal(f"{error}. Nothing was installed") from None
     except OSError as error:
         advice = ". Run it as root, or choose another --prefix" * isinstance(error, PermissionError)
-        raise Refusal(f"cannot install under {root}: {error.strerror}{advice}") from None
-    if previous and previous.code != manifest.code:  # A hook that is running still imports from the one before.
-        for directory in (root / layout.LIBRARY).glob("*/launch.py"):
-            if str(directory.parent.relative_to(root)) not in (manifest.code, previous.code):
-                shutil.rmtree(directory.parent, ignore_errors=True)
-    if not args.destdir and (weak := trust.weak_point(str(prefix / layout.HOOKS))):
-        _warn(f"a user can write to {weak}. slurmd runs the hooks as root, so do not point it at these")
+        raise Refusal(f"cannot write {error.filename or root}: {error.strerror}{advice}") from None
+    if previous:
+        _remove_outdated(root, before, manifest, previous)
+    if not args.destdir:
+        _warn_of_traps(prefix, manifest)
     facts = {"hooks": prefix / layout.HOOKS, "plugstack": prefix / layout.PLUGSTACK, "slurm": manifest.slurm}
     print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=" Nothing changed." * (not changed), **facts))
     return OK
@@ -90,9 +99,33 @@ def _prepare(prefix: Path, slurm_include: str | None) -> tuple[layout.Manifest, 
         script = template.replace("@PYTHON@", shlex.quote(python))
         own[layout.HOOKS / name] = os.fsencode(script.replace("@LAUNCHER@", shlex.quote(f"{prefix / code}/launch.py")))
     own[layout.PLUGSTACK] = os.fsencode(f"optional {prefix / layout.SHIM} hooks={prefix / layout.HOOKS}\n")
+    commands = grammar.commands(cli.build_parser())
+    own |= manpages.pages(commands) | completion.scripts(commands)
     manifest = layout.Manifest(__version__, built.slurm, python, str(code), dependencies, list(map(str, own)))
     own[layout.MANIFEST] = json.dumps({"version": 1, **manifest._asdict()}, indent=2).encode() + b"\n"
     return manifest, contents | own
+
+
+def _remove_outdated(root: Path, before: set[Path], manifest: layout.Manifest, previous: layout.Manifest) -> None:
+    for name in before - {layout.MANIFEST, *map(Path, manifest.files)}:
+        with contextlib.suppress(OSError):
+            (root / name).unlink()
+    if previous.code != manifest.code:  # A hook that is running still imports from the one before.
+        for name in layout.copies(root):
+            if str(name) not in (manifest.code, previous.code):
+                shutil.rmtree(root / name, ignore_errors=True)
+
+
+def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:
+    if weak := trust.weak_point(str(prefix / layout.HOOKS)):
+        _warn(f"a user can write to {weak}. slurmd runs the hooks as root, so do not point it at these")
+    if closed := files.closed_to_users(prefix / layout.SHIM):
+        _warn(f"users cannot enter {closed}, so their srun and sbatch cannot load the shim. Fix: chmod o+x {closed}")
+    if (release := shim.slurm_release()) not in (None, manifest.slurm):
+        _warn(
+            f"the headers are of Slurm {manifest.slurm} and this node has Slurm {release}, which will not load the "
+            "shim. Install its own headers, or pass --slurm-include DIR"
+        )
 
 
 def _warn(message: str) -> None:

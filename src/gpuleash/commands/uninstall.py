@@ -10,17 +10,22 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import re
 import shutil
 from pathlib import Path
 
-from gpuleash import programs, records, slurmconf
-from gpuleash.commands import OK, Refusal
+from gpuleash import programs
+from gpuleash.commands import BAD_INPUT, OK, Refusal
 from gpuleash.installation import files, layout, wiring
+from gpuleash.installation.site import Plugin, Site
 
 EXAMPLES = """\
   sudo gpuleash uninstall
   sudo gpuleash uninstall --prefix /opt/gpuleash
+"""
+EXIT_CODES = """\
+  0  removed, or it was not there
+  1  not removed: the output says why
+  2  bad arguments
 """
 STAND_IN = b"""\
 #!/bin/sh
@@ -30,31 +35,36 @@ exit 0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="where (default: %(default)s)")
+    meaning = "the prefix that install was given (default: %(default)s)"
+    parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help=meaning)
 
 
 def main(args: argparse.Namespace) -> int:
-    prefix = Path(os.path.abspath(args.prefix))
-    manifest = layout.read_manifest(prefix)
-    scripts = [layout.HOOKS / name for name in layout.SCRIPTS if (prefix / layout.HOOKS / name).exists()]
-    if not manifest and not scripts:
+    if not args.prefix:
+        raise Refusal("--prefix is empty", BAD_INPUT)
+    prefix, site = Path(os.path.abspath(args.prefix)), Site()
+    owned = layout.present(prefix)
+    if not owned and not layout.copies(prefix):
         print(f"gpuleash is not installed under {prefix}.")
-        return OK
-    used = _still_used(prefix, scripts)
-    owned = {layout.PLUGSTACK, layout.SHIM, *scripts, *map(Path, manifest.files if manifest else ())}
-    try:
-        files.put(prefix, dict.fromkeys(used, STAND_IN), used)
-        for name in [*sorted(owned - set(used), reverse=True), layout.MANIFEST]:
-            if not name.is_absolute() and ".." not in name.parts:
-                (prefix / name).unlink(missing_ok=True)
-        for launcher in list((prefix / layout.LIBRARY).glob("*/launch.py")):
-            shutil.rmtree(launcher.parent)
-    except OSError as error:
-        raise Refusal(f"cannot remove {error.filename}: {error.strerror}. Run it as root") from None
-    for directory in (layout.HOOKS, layout.LIBRARY, layout.MANIFEST.parent):
         with contextlib.suppress(OSError):
-            (prefix / directory).rmdir()
-    print(f"Removed gpuleash from {prefix}. Its line in plugstack.conf is harmless, and can go.")
+            for other in filter(layout.read_manifest, site.prefixes):
+                print(f"Slurm's files lead to one elsewhere: gpuleash uninstall --prefix {other}")
+        return OK
+    listings = _listings(site, prefix) if layout.SHIM in owned else []
+    for line in (plugin.line for plugin in listings if plugin.required):
+        raise Refusal(
+            f"{line.path}, line {line.number} lists the shim as required, so Slurm would stop without it. "
+            "Take that line out first. Nothing was removed"
+        )
+    used = _still_used(site, prefix, sorted(name for name in owned if name.parent == layout.HOOKS))
+    try:
+        _remove(prefix, owned, used)
+    except OSError as error:
+        advice = ". Run it as root" * isinstance(error, PermissionError)
+        raise Refusal(f"cannot remove {error.filename}: {error.strerror}{advice}") from None
+    print(f"Removed gpuleash from {prefix}. An include line for it in plugstack.conf is harmless, and can go.")
+    for line in (plugin.line for plugin in listings):
+        print(f"{line.path}, line {line.number} still lists the shim. Take it out, or srun will complain.")
     for name in used:
         print(f"{prefix / name} now does nothing. Slurm's {wiring.KEYS[name.name]} may still lead to it.")
     if used:
@@ -62,20 +72,43 @@ def main(args: argparse.Namespace) -> int:
     return OK
 
 
-def _still_used(prefix: Path, scripts: list[Path]) -> list[Path]:
-    """By the file, or by the daemons, which may not have read it since it changed."""
-    if not (path := slurmconf.locate(records.load().slurm_conf)):
-        return []
+def _remove(prefix: Path, owned: set[Path], used: list[Path]) -> None:
+    """What names a file goes before that file, so that a job that starts meanwhile finds all or nothing."""
+    files.put(prefix, dict.fromkeys(used, STAND_IN), used)
+    for name in [layout.PLUGSTACK, *sorted(owned - {layout.MANIFEST, *used})]:
+        (prefix / name).unlink(missing_ok=True)
+    for name in layout.copies(prefix):
+        shutil.rmtree(prefix / name)
+    (prefix / layout.MANIFEST).unlink(missing_ok=True)
+    for directory in (layout.HOOKS, layout.LIBRARY, layout.MANIFEST.parent):
+        with contextlib.suppress(OSError):
+            (prefix / directory).rmdir()
+
+
+def _listings(site: Site, prefix: Path) -> list[Plugin]:
+    """The site's own lines for this shim."""
+    real = os.path.realpath
+    with contextlib.suppress(OSError):
+        shims = [plugin for plugin in site.shims if real(plugin.path) == real(prefix / layout.SHIM)]
+        return [plugin for plugin in shims if real(plugin.line.path) != real(prefix / layout.PLUGSTACK)]
+    return []
+
+
+def _still_used(site: Site, prefix: Path, scripts: list[Path]) -> list[Path]:
+    """By the file, or by the daemons, which may not have read it since it changed. In doubt, all are."""
     try:
-        values = slurmconf.read(path)
+        patterns = [pattern for script in layout.SCRIPTS for pattern in site.patterns(script)]
+        if site.conf:
+            patterns += [pattern for script in layout.SCRIPTS for pattern in site.patterns_in_force(script)]
+        elif site.slurmd:
+            return scripts
     except OSError:
         return scripts
-    with contextlib.suppress(programs.ProgramError):
-        shown = programs.run(["scontrol", "show", "config"], 5, os.environ | {"SLURM_CONF": path})
-        for key, value in re.findall(r"^(\w+)(?:\[\d+\])? *= (/.*)", shown, re.MULTILINE):
-            values.setdefault(key.lower(), []).append(value)
-    patterns = [value for key in wiring.KEYS.values() for value in values.get(key.lower(), [])]
-    # A site's script may build the path from variables.
-    others = [found for found in wiring.scripts_reached(patterns) if prefix.resolve() not in found.parents]
-    mentioned = any("gpuleash" in wiring.script_text(found) for found in others)
+    except programs.ProgramError:
+        if site.slurmd:
+            return scripts
+    own = Path(os.path.realpath(prefix / layout.HOOKS)), Path(os.path.realpath(prefix / layout.LIBRARY))
+    others = [found for found in wiring.scripts_reached(patterns) if not any(map(found.is_relative_to, own))]
+    # A site's script may build the path in a way that cannot be followed. Another installation's does not.
+    mentioned = any("gpuleash" in wiring.script_text(found) for found in others if found.parent.name != "gpuleash")
     return [name for name in scripts if mentioned or wiring.reaches(patterns, prefix / name)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ LIBRARY = Path("lib/gpuleash")
 SHIM = LIBRARY / "spank_gpuleash.so"
 PLUGSTACK = Path("share/gpuleash/plugstack.conf")
 MANIFEST = Path("share/gpuleash/manifest.json")
+MANUAL = Path("share/man")
+BASH_COMPLETION = Path("share/bash-completion/completions/gpuleash")
+ZSH_COMPLETION = Path("share/zsh/site-functions/_gpuleash")
 PACKAGE = Path(gpuleash.__file__).resolve().parent
 
 
@@ -37,6 +41,27 @@ def source(name: str) -> Path:
 def read_manifest(prefix: Path) -> Manifest | None:
     try:
         fields = json.loads((prefix / MANIFEST).read_text())
-        return Manifest(*(fields[name] for name in Manifest._fields))
+        manifest = Manifest(*(fields[name] for name in Manifest._fields))
+        texts = [manifest.release, manifest.slurm, manifest.python, manifest.code]
+        texts += manifest.dependencies + manifest.files
     except (OSError, ValueError, KeyError, TypeError):
         return None
+    return manifest if all(isinstance(text, str) for text in texts) else None
+
+
+def present(prefix: Path) -> set[Path]:
+    """The files of gpuleash's that are under the prefix, less the hooks' copies of the package.
+
+    The manifest may be lost, and is not believed about a file that is not named after gpuleash.
+    """
+    manifest = read_manifest(prefix)
+    names = {SHIM, PLUGSTACK, MANIFEST, BASH_COMPLETION, ZSH_COMPLETION, *(HOOKS / name for name in SCRIPTS)}
+    pages = (page.relative_to(prefix) for page in (prefix / MANUAL).glob("man[15]/gpuleash*.[15]"))
+    listed = map(Path, manifest.files) if manifest else pages
+    names.update(name for name in listed if "gpuleash" in str(name) and not {"/", ".."} & set(name.parts))
+    return {name for name in names if os.path.lexists(prefix / name)}
+
+
+def copies(prefix: Path) -> list[Path]:
+    """The directories under the prefix that hold a copy of the package, whole or not."""
+    return sorted(path.relative_to(prefix) for path in (prefix / LIBRARY).glob("[0-9a-f]" * 12))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from gpuleash import programs
 from gpuleash.installation import InstallError, layout
 
+VERSION_SECONDS = 5.0
 GET_COMPILER = "Debian and Ubuntu: apt install gcc libc6-dev. EL: dnf install gcc"
 GET_HEADERS = (
     "Debian and Ubuntu: apt install libslurm-dev (with SchedMD's packages, slurm-smd-dev). "
@@ -34,6 +36,8 @@ def build(include: str | None = None) -> Shim:
     if include := include or _beside_slurm():
         compiler += ["-isystem", os.path.abspath(include)]
     sources = layout.source("spank_gpuleash")
+    if not (sources / "flags").is_file():
+        raise InstallError(f"this copy of gpuleash lacks the shim's source, {sources}. Use a wheel or a checkout")
     if _run([*compiler, "-E", "-"], sources, "#include <stdio.h>\n").returncode:
         raise InstallError(f"{compiler[0]} cannot find the C library's headers. {GET_COMPILER}")
     probe = _run([*compiler, "-E", "-dM", "-"], sources, "#include <slurm/spank.h>\n#include <slurm/slurm.h>\n")
@@ -42,7 +46,8 @@ def build(include: str | None = None) -> Shim:
     with tempfile.TemporaryDirectory(prefix="gpuleash-") as scratch:
         flags = [*shlex.split(os.environ.get("CFLAGS", "")), *(sources / "flags").read_text().split()]
         files = sorted(path.name for path in sources.glob("*.c"))
-        done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, "-ldl"], sources)
+        linking = shlex.split(os.environ.get("LDFLAGS", ""))
+        done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, *linking, "-ldl"], sources)
         if done.returncode:
             raise InstallError(f"the shim does not compile:\n{done.stderr.strip()}")
         return Shim(Path(scratch, "shim.so").read_bytes(), release_name(int(found[1], 16)))
@@ -51,6 +56,15 @@ def build(include: str | None = None) -> Shim:
 def release_name(number: int) -> str:
     """Slurm loads a plugin only if these two parts match its own."""
     return f"{number >> 16}.{number >> 8 & 0xFF:02}"
+
+
+def slurm_release() -> str | None:
+    """That of the Slurm on this node, such as 22.05."""
+    for command in ("slurmd", "srun"):
+        with contextlib.suppress(programs.ProgramError):
+            if found := re.search(r"\b\d\d\.\d\d\b", programs.run([command, "-V"], VERSION_SECONDS)):
+                return found[0]
+    return None
 
 
 def _beside_slurm() -> str | None:

@@ -1,4 +1,4 @@
-"""Whether Slurm's settings lead to an installed script."""
+"""Whether Slurm's settings lead to an installed script. A site's scripts are read, and never run."""
 
 from __future__ import annotations
 
@@ -11,33 +11,56 @@ from pathlib import Path
 KEYS = {"prolog": "Prolog", "epilog": "Epilog", "health": "HealthCheckProgram"}
 MOST_SCRIPT_BYTES = 1 << 20
 MOST_DEPTH = 3
-PATH_IN_SCRIPT = re.compile(r"/[\w.+@*?/-]+")
+PATH_IN_SCRIPT = re.compile(r"/[^\s;:&|<>(){}`]+")
+ASSIGNMENT = re.compile(r"(?:^|[\s;])(\w+)=([^\s;]+)")
+VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}")
+OWN_DIRECTORY = re.compile(r"\$\(dirname (?:-- )?\$(?:0|\{0\}|\{BASH_SOURCE(?:\[0\])?\})\)|\$\{0%/\*\}")
 
 
-def scripts_reached(patterns: Iterable[str], depth: int = 0) -> Iterator[Path]:
-    """The real paths of the files that the values of Prolog= or the like name, and that those scripts name in turn.
-
-    A directory counts as its files, for the sake of run-parts and of loops over epilog.d.
-    """
-    for match in (match for pattern in patterns for match in sorted(glob.glob(pattern))):
-        path = Path(os.path.realpath(match))
-        if path.is_dir() and path.name.endswith(".d") and depth:
-            yield from scripts_reached([glob.escape(str(path)) + "/*"], depth + 1) if depth < MOST_DEPTH else ()
-        elif path.is_file() and path.parts[1] not in ("proc", "sys", "dev"):
-            yield path
-            if depth < MOST_DEPTH:
-                yield from scripts_reached(PATH_IN_SCRIPT.findall(script_text(path)), depth + 1)
+def scripts_reached(patterns: Iterable[str]) -> list[Path]:
+    """The real paths of the files that the values of Prolog= or the like name, and that those name in turn."""
+    reached: dict[Path, None] = {}
+    for _ in range(MOST_DEPTH + 1):
+        named = []
+        for match in (match for pattern in patterns for match in sorted(glob.glob(pattern))):
+            path = Path(os.path.realpath(match))
+            if os.path.isfile(path) and path.parts[1] not in ("proc", "sys", "dev") and path not in reached:
+                reached[path] = None
+                named += _named_in(script_text(path), os.path.dirname(match))
+        patterns = named
+    return list(reached)
 
 
 def script_text(path: Path) -> str:
-    """A script without its comment lines. Any other file gives nothing."""
+    """A script without its comments. One that is only ever sourced may have no #! line. Other files give nothing."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_SCRIPT_BYTES) if file.read(2) == b"#!" else b""
+            start = file.read(2)
+            sourced = path.suffix in (".sh", ".bash") or path.parent.name.endswith(".d")
+            raw = start + file.read(MOST_SCRIPT_BYTES) if start == b"#!" or sourced else b""
     except OSError:
         return ""
-    return "\n".join(line for line in os.fsdecode(raw).splitlines()[1:] if not line.lstrip().startswith("#"))
+    return "" if b"\0" in raw else re.sub(r"(^|[ \t])#.*", "", os.fsdecode(raw), flags=re.MULTILINE)
 
 
 def reaches(patterns: Iterable[str], script: Path) -> bool:
     return Path(os.path.realpath(script)) in scripts_reached(patterns)
+
+
+def _named_in(text: str, directory: str) -> Iterator[str]:
+    """Patterns for the files that a script names, with its plain variables filled in.
+
+    A directory such as epilog.d, or one given to run-parts, counts as the executables in it.
+    """
+    variables: dict[str, str] = {}
+    for line in re.sub("[\"']", "", text).splitlines():
+        line = OWN_DIRECTORY.sub(lambda _: directory, line)
+        line = VARIABLE.sub(lambda found: variables.get(found[1] or found[2]) or found[3] or found[0], line)
+        variables.update((name, value[:4096]) for name, value in ASSIGNMENT.findall(line))
+        for path in PATH_IN_SCRIPT.findall(line):
+            path = path.rstrip(",]")
+            if os.path.isdir(path) and (path.rstrip("/").endswith(".d") or "run-parts" in line):
+                parts = glob.glob(f"{glob.escape(path)}/*")
+                yield from (glob.escape(part) for part in parts if os.access(part, os.X_OK))
+            elif not glob.has_magic(os.path.dirname(path)):  # `rm /scratch/*/*` must not set off a search.
+                yield path
