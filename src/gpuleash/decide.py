@@ -197,11 +197,10 @@ def _of_family(process: Process, orphan: Process, job: int, snapshot: Snapshot) 
     answer, first_hook = snapshot.answers.get(job), snapshot.records.first_hook
     if answer is None or not answer.over or snapshot.live_steps(job):
         return Verdict(process, SPARE, 4, "job-not-over", job)
-    if answer.ended is None:
-        cutoff = answer.asked if first_hook is None else first_hook
-    else:
-        # The controller counts whole seconds. Where hooks were running, the Epilog has had its exact say.
-        cutoff = answer.ended + (1 if first_hook is None or answer.ended < first_hook else 0)
+    cutoff = answer.asked if first_hook is None else first_hook
+    if answer.ended is not None:
+        # The controller rounds down to whole seconds. Once hooks were running, the Epilog has had its exact say.
+        cutoff = max(answer.ended, min(answer.ended + 1, cutoff))
     if orphan.started > min(cutoff, answer.asked):
         return None
     return Verdict(process, END, 4, "job-over", job, since=LONG_AGO if answer.ended is None else answer.ended + 1)

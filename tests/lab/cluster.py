@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 from lab.node import GPUS, Node
 from lab.waiting import until
 
+FREEZER = Path("/sys/fs/cgroup/freezer")
 SLURM_CONF = {
     "ClusterName": "lab",
     "SlurmctldHost": "node1(127.0.0.1)",
@@ -22,7 +25,7 @@ SLURM_CONF = {
     "SlurmdPidFile": "/run/slurmd.pid",
     "SlurmctldPidFile": "/run/slurmctld.pid",
     "SlurmdParameters": "config_overrides",
-    "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,sched_min_interval=0",
+    "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1",
     "AuthInfo": "cred_expire=10",  # A requeued job waits this long.
     "ReturnToService": "2",
     "KillWait": "3",
@@ -35,6 +38,10 @@ def slurm_release():
     """Such as (22, 5)."""
     version = subprocess.check_output(["/usr/sbin/slurmd", "-V"], text=True).split()[-1]
     return tuple(int(part) for part in version.split(".")[:2])
+
+
+def has_cgroup_v1():
+    return os.access(FREEZER, os.W_OK)
 
 
 class Cluster(Node):
@@ -86,11 +93,18 @@ class Cluster(Node):
         node.write("/etc/slurm/gres.conf", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]\n")
         if keys["ProctrackType"] == "proctrack/cgroup":
             node.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+            self._give_own_freezer(node)
         elif slurm_release() >= (24, 5):
             node.write("/etc/slurm/cgroup.conf", "CgroupPlugin=disabled\n")
         if self.prefix:
             node.write("/etc/slurm/plugstack.conf", f"include {self.prefix}/share/gpuleash/plugstack.conf\n")
             node.configure(settings)
+
+    def _give_own_freezer(self, node):
+        """Slurm names its cgroups after the node, so two clusters would share them."""
+        own = Path(tempfile.mkdtemp(prefix="gpuleash-lab-", dir=FREEZER))
+        node.ok(f"mount --bind {own} {FREEZER}", "root")
+        self.afterwards.callback(lambda: [os.rmdir(path) for path, _, _ in os.walk(own, topdown=False)])
 
     def submit(self, script, user="ana", options="--gres=gpu:1", **env):
         """Submit a bash script, and return the job's id. Its output goes to slurm-ID.out."""
@@ -119,7 +133,15 @@ class Cluster(Node):
         self.wait_gone(job)
         return job
 
+    def complete(self, script, user="ana", options="--gres=gpu:1"):
+        """Run a batch job, which has to succeed, to the end of its Epilog. Returns its id."""
+        job = self.submit(script, user, options)
+        self.wait_gone(job)
+        assert self.job_state(job) == "COMPLETED", self.read(f"slurm-{job}.out")
+        return job
+
     def next_job_finds_gpus_free(self, user="cleo"):
+        """It asks for all of them, so it starts only once the jobs that have one are gone."""
         probes = " && ".join(f"flock -xn /dev/nvidia{gpu} true" for gpu in range(GPUS))
         done = self.run(f"srun -Q --gres=gpu:{GPUS} sh -c '{probes} || exit 77'", user)
         assert done.code in (0, 77), done.err

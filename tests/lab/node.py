@@ -63,7 +63,8 @@ class Node:
         self.product, self.name, self._beside = product, name, beside
         self.directory = beside.directory if beside else self._furnish()
         self.home = self.directory / "home"
-        self._started, self.cleanups = [], contextlib.ExitStack()
+        self._started = []
+        self.cleanups, self.afterwards = contextlib.ExitStack(), contextlib.ExitStack()  # Before and after it ends.
         network = ["nsenter", "-t", str(beside.init), "-n", "unshare"] if beside else ["unshare", "--net"]
         namespaces = [*network, "--pid", "--fork", "--kill-child", "--mount", "--mount-proc", "--uts", "--ipc"]
         accounts = " ".join(f"{user}:{uid}" for user, uid in USERS.items() if uid)
@@ -189,6 +190,9 @@ class Node:
         entries = map(json.loads, self.read("/var/log/gpuleash.jsonl").split("\n")[:-1])
         return [entry for entry in entries if event in (None, entry["event"])]
 
+    def notices(self):
+        return "\n".join(event["message"] for event in self.log("notice"))
+
     def close(self):
         self.cleanups.close()
         with contextlib.suppress(ProcessLookupError):
@@ -198,6 +202,7 @@ class Node:
             process.send_signal(signal.SIGCONT)
             process.wait(PATIENCE)
         self._unshare.communicate(timeout=PATIENCE)
+        self.afterwards.close()
         if not self._beside:
             shutil.rmtree(self.directory)
 

@@ -1,0 +1,102 @@
+"""Each leak runs twice. Without gpuleash it has to happen, or the test with it would prove nothing."""
+
+import pytest
+
+both = pytest.mark.parametrize("leash", [False, True], ids=["leaks-on-plain-linuxproc", "freed-by-gpuleash"])
+
+SHAPES = {
+    "plain": "",
+    "ignores SIGTERM": "--stubborn",
+    "126 workers": "--workers 126",
+    "space in its name": "--comm 'tmux: server'",
+    "named slurmstepd": "--comm slurmstepd",
+    "empty environment": "--exec /bin/sleep 900",
+    "mapping and no fd": "--mapped",
+    "fd table of a thread": "--in-thread",
+    "dead first thread": "--dead-leader",
+    "respawned": "--respawned",
+    "forks and exits without pause": "--hops --stubborn",
+}
+
+
+@both
+@pytest.mark.parametrize("shape", SHAPES)
+def test_orphan_of_a_step(boot, leash, shape):
+    cluster = boot(leash=leash)
+    job = cluster.allocate()
+    cluster.ok(f"srun --jobid={job} hold leak {SHAPES[shape]}")
+    assert (cluster.run(f"srun --jobid={job} flock -xn /dev/nvidia0 true").code == 0) == leash
+
+
+@both
+def test_workers_of_a_cancelled_job(boot, leash):
+    cluster = boot(leash=leash)
+    job = cluster.submit("srun sh -c 'hold rank --attached --workers 126 >/dev/null 2>&1; sleep 900'")
+    cluster.kill(cluster.pid("rank"))
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free() == leash
+
+
+@both
+def test_daemon_of_a_batch_script(boot, leash):
+    cluster = boot(leash=leash)
+    cluster.complete("hold leak")
+    assert cluster.pinned() != leash
+
+
+@both
+def test_child_that_ignores_scancel_under_a_shell(boot, leash):
+    cluster = boot(leash=leash)
+    job = cluster.submit("hold leak --attached --stubborn; true")
+    cluster.pid("leak")
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free() == leash
+
+
+@both
+def test_task_of_a_killed_slurmstepd(boot, leash):
+    cluster = boot(leash=leash)
+    job = cluster.submit("hold leak --gpu 1; exec hold task --attached")
+    cluster.kill(cluster.status(cluster.pid("task"), "PPid"))
+    if leash:
+        cluster.wait_free(0)  # By PDEATHSIG, with the job still RUNNING.
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+    assert [cluster.pinned(0), cluster.pinned(1)] == [not leash] * 2
+
+
+@pytest.mark.parametrize("device", ["nvidiactl", "nvidia-uvm", "kfd"])
+def test_holder_of_a_device_that_names_no_gpu_goes_with_its_step(cluster, device):
+    job = cluster.allocate()
+    cluster.ok(f"srun --jobid={job} hold leak --gpu {device}; srun --jobid={job} true")
+    assert not cluster.alive(cluster.pid("leak"))
+    assert cluster.log("verdict")[0]["devices"] == [device]
+
+
+def test_orphan_that_holds_the_output_does_not_keep_the_step_open(cluster):
+    cluster.ok("srun --gres=gpu:1 hold leak --keep-output")
+    assert cluster.next_job_finds_gpus_free()
+    assert "Abandoning IO" not in cluster.read("/var/log/slurmd.log")
+    assert [event["moment"] for event in cluster.log("leak")] == ["after-step"]
+
+
+def test_stopped_orphan_is_woken_to_take_its_sigterm(cluster):
+    cluster.ok("srun --gres=gpu:1 sh -c 'hold leak; kill -STOP $(cat leak.pid)'")
+    assert cluster.next_job_finds_gpus_free()
+    assert cluster.signals("leak") == ["TERM"]
+
+
+@pytest.mark.parametrize("hiding", ["--comm 'my trainer'", "--comm slurmstepd", "--dead-leader"])
+def test_task_that_linuxproc_cannot_see_obeys_scancel(cluster, hiding):
+    job = cluster.submit(f"exec hold task --attached --stubborn {hiding}")
+    cluster.pid("task")
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free()
+    assert cluster.state() in ("idle", "completing")
+    assert cluster.log("verdict")[0]["reason"] == "hidden-task"
+
+
+def test_nothing_of_a_finished_job_stays_under_run(cluster):
+    cluster.complete("hold one; srun hold two --stubborn; srun true")
+    cluster.run_empty_job()
+    assert cluster.records() == []

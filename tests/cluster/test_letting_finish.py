@@ -1,0 +1,63 @@
+"""What finishes on plain linuxproc still finishes."""
+
+import pytest
+
+
+@pytest.fixture
+def cluster(boot):
+    return boot("", {"KillWait": 30})
+
+
+@pytest.mark.parametrize("launch", ["{}; true", "srun sh -c '{}; true'"], ids=["batch script", "step"])
+def test_a_trainer_saves_after_scancel_has_killed_its_shell(cluster, launch):
+    job = cluster.submit(launch.format("hold trainer --attached --saves 7"))
+    cluster.pid("trainer")
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free()
+    assert cluster.exists("trainer.saved")
+    assert cluster.signals("trainer") == ["TERM"]
+    assert [event["outcome"] for event in cluster.log("leak") if event["gpus"]] == ["finished"]
+
+
+def test_a_leftover_that_works_gets_no_signal_and_nor_do_its_idle_workers(cluster):
+    cluster.ok("srun --gres=gpu:1 hold writer --works 3 --workers 2")
+    assert cluster.next_job_finds_gpus_free()
+    assert cluster.exists("writer.worked")
+
+
+def test_a_leftover_may_save_on_gpuleashs_own_sigterm(cluster):
+    cluster.ok("srun --gres=gpu:1 hold leak --saves 2")
+    assert cluster.next_job_finds_gpus_free()
+    assert cluster.exists("leak.saved")
+    assert [event["signal"] for event in cluster.log("signal")] == ["SIGTERM"]
+
+
+def test_a_log_filter_drains_its_pipe(cluster):
+    slow = "while read line; do sleep 0.05; echo $line; done >log"
+    cluster.complete(f"seq 40 > >({slow})")
+    assert cluster.read("log").split()[-1] == "40"
+
+
+def test_the_grace_ends_a_leftover_that_never_stops_working(boot):
+    cluster = boot("GraceSeconds=1")
+    cluster.ok("srun --gres=gpu:1 hold leak --works 900 --stubborn")
+    assert cluster.next_job_finds_gpus_free()
+    assert [event["signal"] for event in cluster.log("signal")] == ["SIGTERM", "SIGKILL"]
+
+
+def test_an_old_leak_has_no_grace_left(boot):
+    cluster = boot("GraceSeconds=3000")
+    cluster.ok("hold leak --works 900 --stubborn", SLURM_JOB_ID=9999)
+    assert cluster.next_job_finds_gpus_free()
+
+
+def test_a_long_grace_changes_no_exit_code_or_job_state(boot):
+    cluster = boot("GraceSeconds=3000")
+    client = cluster.start("srun --gres=gpu:1 -J doomed sh -c 'hold leak --works 900 --stubborn; exec hold task --attached'")
+    cluster.pid("task")
+    cluster.ok("scancel -n doomed")
+    assert client.wait().code == 143
+    assert cluster.alive(cluster.pid("leak"))
+    cluster.kill(cluster.pid("leak"))
+    cluster.wait_state("idle")
+    assert cluster.job_state(1) == "CANCELLED"

@@ -1,0 +1,47 @@
+"""MPS, against a script that speaks the control daemon's protocol. No real daemon has been tried."""
+
+import pytest
+
+CONTROL = r"""#!/bin/bash
+read -r command server client
+case $command in
+    get_server_list) echo 4242 ;;
+    get_client_list) cat /tmp/clients ;;
+    terminate_client)
+        [ ! -e /tmp/hangs ] || exec sleep 900
+        echo "$CUDA_MPS_PIPE_DIRECTORY $server $client $(cat $(cat /tmp/home)/leak.signals 2>/dev/null)" >>/tmp/asked
+        echo 0 ;;
+esac
+"""
+AS_ANA = "setpriv --reuid ana --regid ana --clear-groups"
+
+
+@pytest.fixture
+def cluster(boot):
+    cluster = boot("GraceSeconds=1 Unowned=reap")
+    cluster.ok("mount -t tmpfs -o mode=755 lab /usr/local/sbin; pwd >/tmp/home", "root")
+    cluster.write("/usr/local/sbin/nvidia-cuda-mps-control", CONTROL, 0o755)
+    # As in Slurm's example Prolog: root's daemon runs a server with the job's uid and the job's SLURM_JOB_ID.
+    daemon = f"printf nvidia-cuda-mps >/proc/$$/comm; {AS_ANA} hold server --attached --gpu 1 --comm nvidia-cuda-mps; :"
+    cluster.ok('setsid -f sh -c "$RUN"', "root", RUN=daemon, SLURM_JOB_ID=1, CUDA_MPS_PIPE_DIRECTORY="/tmp/mps0")
+    cluster.pid("server")
+    return cluster
+
+
+def leak_a_client(cluster):
+    cluster.complete("hold leak; (cat leak.pid; echo; echo 31000) >/tmp/clients")
+
+
+def test_a_client_is_ended_through_its_daemon_before_any_signal_and_the_server_stays(cluster):
+    leak_a_client(cluster)
+    assert cluster.read("/tmp/asked").split() == ["/tmp/mps0", "4242", str(cluster.pid("leak"))]
+    assert not cluster.pinned(0)
+    cluster.ok("gpuleash health", "root")
+    assert cluster.untouched("server")
+
+
+def test_a_daemon_that_hangs_does_not_save_the_client(cluster):
+    cluster.write("/tmp/hangs", "")
+    leak_a_client(cluster)
+    assert not cluster.pinned(0)
+    assert "did not answer in time" in cluster.log("mps")[0]["message"]
