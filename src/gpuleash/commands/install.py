@@ -60,7 +60,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="install under DIR (default: %(default)s)"
     )
-    parser.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
+    source.add_argument("--shim", metavar="FILE", help="use this shim, built on another machine, and compile nothing")
     parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
 
 
@@ -72,7 +74,8 @@ def main(args: argparse.Namespace) -> int:
     root = Path(args.destdir or "/", prefix.relative_to("/"))
     previous, before = layout.read_manifest(root), layout.present(root)
     try:
-        manifest, contents = _prepare(prefix, args.slurm_include)
+        built = shim.built_elsewhere(args.shim) if args.shim else shim.build(args.slurm_include)
+        manifest, contents = _prepare(prefix, built)
         changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
     except InstallError as error:
         raise Refusal(f"{error}. Nothing was installed") from None
@@ -88,9 +91,8 @@ def main(args: argparse.Namespace) -> int:
     return OK
 
 
-def _prepare(prefix: Path, slurm_include: str | None) -> tuple[layout.Manifest, dict[Path, bytes]]:
+def _prepare(prefix: Path, built: shim.Shim) -> tuple[layout.Manifest, dict[Path, bytes]]:
     """Every file, each after those that it names."""
-    built = shim.build(slurm_include)
     python, dependencies = runtime.interpreter(_warn), runtime.dependency_directories(_warn)
     code, contents = runtime.code(prefix, python, dependencies)
     own = {layout.SHIM: built.image}
@@ -123,8 +125,8 @@ def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:
         _warn(f"users cannot enter {closed}, so their srun and sbatch cannot load the shim. Fix: chmod o+x {closed}")
     if (release := shim.slurm_release()) not in (None, manifest.slurm):
         _warn(
-            f"the headers are of Slurm {manifest.slurm} and this node has Slurm {release}, which will not load the "
-            "shim. Install its own headers, or pass --slurm-include DIR"
+            f"the shim is for Slurm {manifest.slurm} and this node has Slurm {release}, which will not load it. "
+            f"Build it with the headers of {release}: --slurm-include DIR names them"
         )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuleash import programs
-from gpuleash.installation import InstallError, layout
+from gpuleash.installation import InstallError, elf, layout
 
 VERSION_SECONDS = 5.0
 GET_COMPILER = "Debian and Ubuntu: apt install gcc libc6-dev. EL: dnf install gcc"
@@ -50,12 +50,18 @@ def build(include: str | None = None) -> Shim:
         done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, *linking, "-ldl"], sources)
         if done.returncode:
             raise InstallError(f"the shim does not compile:\n{done.stderr.strip()}")
-        return Shim(Path(scratch, "shim.so").read_bytes(), release_name(int(found[1], 16)))
+        return Shim(Path(scratch, "shim.so").read_bytes(), elf.release_name(int(found[1], 16)))
 
 
-def release_name(number: int) -> str:
-    """Slurm loads a plugin only if these two parts match its own."""
-    return f"{number >> 16}.{number >> 8 & 0xFF:02}"
+def built_elsewhere(path: str) -> Shim:
+    """A package carries one, so that its nodes need no compiler."""
+    try:
+        image = Path(path).read_bytes()
+    except OSError as error:
+        raise InstallError(f"cannot read {path}: {error.strerror}") from None
+    if not (release := elf.plugin_release(image)):
+        raise InstallError(f"{path} is damaged, or is no Slurm plugin")
+    return Shim(image, release)
 
 
 def slurm_release() -> str | None:

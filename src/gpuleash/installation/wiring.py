@@ -21,7 +21,7 @@ def scripts_reached(patterns: Iterable[str]) -> list[Path]:
     """The real paths of the files that the values of Prolog= or the like name, and that those name in turn."""
     reached: dict[Path, None] = {}
     for _ in range(MOST_DEPTH + 1):
-        named = []
+        named: list[str] = []
         for match in (match for pattern in patterns for match in sorted(glob.glob(pattern))):
             path = Path(os.path.realpath(match))
             if os.path.isfile(path) and path.parts[1] not in ("proc", "sys", "dev") and path not in reached:
