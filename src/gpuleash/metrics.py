@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuleash import records, trust
+from gpuleash.devices import gpu_numbers
 
 MOST_BYTES = 1 << 20
+OPENING = "# HELP gpuleash_"
+SAMPLE = re.compile(r'^(\w+(?:\{[a-z]+="[\w-]+"\})?) (\d{1,20})\n', re.MULTILINE)
 OUTCOMES = ("ended", "finished", "would-end", "left")
 FAMILIES = {
     "gpuleash_leaks_total": "Times that a step, a job or a user left processes behind, by what became of them.",
@@ -37,11 +42,14 @@ ZEROS = [
 
 
 def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, float]) -> None:
+    """Add a sweep's events to the file. Raises OSError."""
+    gpus = (f'gpuleash_reclaimed_bytes_total{{gpu="{gpu}"}}' for gpu in gpu_numbers(set(os.listdir("/dev"))))
+    zeros = dict.fromkeys([*ZEROS, *gpus], 0)
     # Only root can open the lock, so no user can hold it.
     lock = os.open(f"{records.directory(create=True)}/metrics.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        series = dict.fromkeys(ZEROS, 0) | dict(_stored(path))
+        series = zeros | _stored(path)
         for event in events:
             for name, amount in _counts(event):
                 series[name] = series.get(name, 0) + amount
@@ -51,17 +59,22 @@ def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, 
         os.close(lock)
 
 
-def _stored(path: str) -> Iterator[tuple[str, int]]:
+def _stored(path: str) -> dict[str, int]:
+    """The series in the file. It is about to be replaced, so this raises OSError if it is something else."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            info = os.fstat(file.fileno())
-            text = file.read(MOST_BYTES) if stat.S_ISREG(info.st_mode) and not trust.writable_by_users(info) else b""
-    except OSError:
-        return
-    for line in text.decode("ascii", "ignore").splitlines():
-        name, _, value = line.partition(" ")
-        if value.isdigit():
-            yield name, int(value)
+        plain = stat.S_ISREG(os.lstat(path).st_mode)
+    except FileNotFoundError:
+        return {}
+    if not plain:
+        raise OSError(errno.EPERM, "it is not a plain file. Give MetricsFile a name of its own")
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        believed = not trust.writable_by_users(os.fstat(file.fileno()))
+        text = file.read(MOST_BYTES).decode("ascii", "replace")
+    # A power cut can leave a file of NULs, or only its start.
+    if not OPENING.startswith(text.strip("\0\n")[: len(OPENING)]):
+        raise OSError(errno.EEXIST, "it holds something other than gpuleash's metrics. Remove it, or name another")
+    # One malformed line would make node_exporter drop the whole file.
+    return {name: int(value) for name, value in SAMPLE.findall(text)} if believed else {}
 
 
 def _counts(event: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
