@@ -1,0 +1,40 @@
+# A configless node may have none. Where there is one, it keeps its owner and mode.
+- name: Make /etc/slurm
+  ansible.builtin.command:
+    cmd: install -d -m 755 /etc/slurm
+    creates: /etc/slurm
+
+- name: Write the settings
+  ansible.builtin.template:
+    src: gpuleash.conf.j2
+    dest: /etc/slurm/gpuleash.conf
+    owner: root
+    group: root
+    mode: "0644"
+    validate: "{{ gpuleash_check_settings }}"
+
+- name: List the shim in plugstack.conf
+  ansible.builtin.lineinfile:
+    path: "{{ gpuleash_plugstack }}"
+    line: "{{ gpuleash_include }}"
+    create: true
+    mode: "0644"
+  when: gpuleash_plugstack | length > 0
+
+- name: See whether systemd runs
+  ansible.builtin.stat:
+    path: /run/systemd/system
+  register: gpuleash_systemd
+
+- name: Set the health timer
+  ansible.builtin.systemd:
+    name: gpuleash-health.timer
+    enabled: "{{ gpuleash_timer | bool }}"
+    # An image that is being built has no running systemd.
+    state: "{{ ('started' if gpuleash_timer | bool else 'stopped') if gpuleash_systemd.stat.exists else omit }}"
+  when: gpuleash_timer | bool or gpuleash_systemd.stat.exists
+
+- name: Run gpuleash doctor
+  ansible.builtin.command: /usr/bin/gpuleash doctor
+  changed_when: false
+  when: gpuleash_doctor | bool

@@ -1,0 +1,157 @@
+"""Build a .deb or an .rpm for the Slurm release whose headers are installed.
+
+Run it on the nodes' distribution, with a Python that has `pip install '.[lab]'`. It needs no root and no network.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import importlib.metadata
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CHECKOUT = HERE.parent
+sys.dont_write_bytecode = True
+sys.path.insert(0, str(CHECKOUT / "src"))
+
+from gpuleash import __version__  # noqa: E402
+from gpuleash.installation import InstallError, runtime, shim  # noqa: E402
+
+CODE = "/usr/lib/gpuleash/python"
+DOCS = "/usr/share/doc/gpuleash"
+TOOLS = {"deb": ("dpkg-deb", "dpkg"), "rpm": ("rpmbuild", "rpm-build (on Debian, rpm)")}
+
+Facts = dict[str, str]
+
+
+def call(*command: str | Path) -> str:
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise InstallError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}".rstrip())
+    return done.stdout.strip()
+
+
+def fill(template: str, facts: Facts) -> bytes:
+    return re.sub(r"@([A-Z_]+)@", lambda name: facts[name[1]], (HERE / template).read_text()).encode()
+
+
+def write(root: Path, name: str, data: bytes, mode: int = 0o644) -> None:
+    path = root / name.lstrip("/")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    path.chmod(mode)
+
+
+def installed(name: str) -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution(name)
+    except importlib.metadata.PackageNotFoundError:
+        raise InstallError(f"{sys.executable} lacks {name}. In a venv, run: pip install '.[lab]'") from None
+
+
+def licences(binding: bytes) -> bytes:
+    """nvidia-ml-py has no licence file. Its terms are the comment that opens pynvml.py."""
+    terms = b"".join(itertools.takewhile(lambda line: line.startswith(b"#"), binding.splitlines(keepends=True)))
+    if b"Redistribution and use" not in terms:
+        raise InstallError("pynvml.py no longer opens with the BSD licence, so check whether it may be packaged")
+    return (CHECKOUT / "LICENSE").read_bytes() + f"\n{CODE}/pynvml.py is from nvidia-ml-py:\n\n".encode() + terms
+
+
+def stage(root: Path, image: bytes, facts: Facts) -> None:
+    """The files of both packages. Debian 12 has no nvidia-ml-py, so they carry this Python's."""
+    code = root / CODE.lstrip("/")
+    call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", root.parent)
+    with zipfile.ZipFile(next(root.parent.glob("*.whl"))) as archive:
+        archive.extractall(code)
+    binding = Path(str(installed("nvidia-ml-py").locate_file("pynvml.py"))).read_bytes()
+    write(code, "pynvml.py", binding)
+    call(runtime.SYSTEM_PYTHON, "-IS", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", "-d", CODE, code)
+    write(root, facts["SHIM"], image)
+    write(root, "/usr/bin/gpuleash", fill("gpuleash.in", facts), 0o755)
+    write(root, f"{DOCS}/copyright", licences(binding))
+    copies = {"/etc/logrotate.d/gpuleash": HERE / "logrotate"}
+    copies |= {f"/usr/lib/systemd/system/{unit.name}": unit for unit in HERE.glob("systemd/*")}
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), HERE / "prometheus/alerts.yml"]
+    for name, source in (copies | {f"{DOCS}/{page.name}": page for page in pages}).items():
+        write(root, name, source.read_bytes())
+
+
+def build_deb(root: Path, facts: Facts) -> Path:
+    files = {path.relative_to(root): path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}
+    size = sum(map(len, files.values())) // 1024
+    facts = facts | {"ARCHITECTURE": call("dpkg", "--print-architecture"), "KIB": str(size)}
+    for template in (HERE / "deb").iterdir():
+        text = fill(f"deb/{template.name}", facts)
+        write(root, f"DEBIAN/{template.name}", text, 0o755 if text.startswith(b"#!") else 0o644)
+    sums = (f"{hashlib.md5(data, usedforsecurity=False).hexdigest()}  {name}\n" for name, data in files.items())
+    write(root, "DEBIAN/md5sums", "".join(sums).encode())
+    call("dpkg-deb", "--root-owner-group", "-Zgzip", "--build", root, root.parent)
+    return next(root.parent.glob("*.deb"))
+
+
+def build_rpm(root: Path, facts: Facts) -> Path:
+    write(root.parent, "gpuleash.spec", fill("rpm/gpuleash.spec", facts))
+    macros = {"stage": root, "_topdir": root.parent, "_tmppath": root.parent, "_dbpath": root.parent / "database"}
+    call(
+        "rpmbuild", "-bb", *(f"--define={key} {value}" for key, value in macros.items()), root.parent / "gpuleash.spec"
+    )
+    return next(root.parent.glob("RPMS/*/*.rpm"))
+
+
+def build(args: argparse.Namespace) -> Path:
+    tool, package = TOOLS[args.kind]
+    if not shutil.which(tool):
+        raise InstallError(f"{tool} is not installed. Install {package}")
+    installed("hatchling")
+    built = shim.build(args.slurm_include)
+    year, month = built.slurm.split(".")
+    facts = {
+        "VERSION": __version__,
+        "REVISION": args.revision,
+        "MAINTAINER": args.maintainer,
+        "SLURM": built.slurm,
+        "AFTER_SLURM": f"{year}.{int(month) + 1:02}",  # Above each point release, and not above the next release.
+        "GLIBC": (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "),
+        "NVML_VERSION": installed("nvidia-ml-py").version,
+        "CODE": CODE,
+        "SHIM": f"/usr/lib/gpuleash/shim/{built.slurm}.so",
+    }
+    facts |= {part.stem.upper(): fill(part.name, facts).decode().rstrip() for part in HERE.glob("*.sh")}
+    os.umask(0o022)
+    with tempfile.TemporaryDirectory(prefix="gpuleash-") as scratch:
+        root = Path(scratch, "root")
+        stage(root, built.image, facts)
+        made = build_deb(root, facts) if args.kind == "deb" else build_rpm(root, facts)
+        args.output.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copy(made, args.output))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kind", choices=TOOLS)
+    parser.add_argument("--output", metavar="DIR", type=Path, default=Path("dist"), help="where (default: dist)")
+    parser.add_argument("--revision", metavar="N", default="1", help="raise it to replace a build of this version")
+    parser.add_argument("--maintainer", metavar="TEXT", default="The gpuleash maintainers", help="your site's contact")
+    parser.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
+    args = parser.parse_args()
+    if not re.fullmatch(r"[0-9][0-9A-Za-z.]*", args.revision):
+        parser.error("--revision starts with a digit, and has only digits, letters and dots")
+    if not args.maintainer.strip() or not args.maintainer.isprintable() or "%" in args.maintainer:
+        parser.error("--maintainer takes one line of text, with no %")
+    try:
+        print(build(args))
+    except (InstallError, OSError) as error:
+        sys.exit(f"build.py: {error}")
+
+
+if __name__ == "__main__":
+    main()

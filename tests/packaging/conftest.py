@@ -1,0 +1,113 @@
+import functools
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab.product import CHECKOUT, call, shared_directory
+from lab.waiting import until
+
+# Without the lab's own venv, so that `gpuleash` is the one that the test installed.
+ADMIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+OVERLAY = """set -e
+for top in /usr /opt /var/lib /var/cache; do
+    mkdir -p /run/layers$top/upper /run/layers$top/work
+    mount -t overlay -o lowerdir=$top,upperdir=/run/layers$top/upper,workdir=/run/layers$top/work lab $top
+done
+mount -t tmpfs -o mode=700 lab /root"""
+SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src tests/setup"
+
+
+class Admin:
+    """Root on a stock cluster whose system directories are overlays, so that the host keeps no trace."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    def run(self, script, **env):
+        return self.cluster.run(script, "root", PATH=ADMIN_PATH, **env)
+
+    def ok(self, script, **env):
+        return self.cluster.ok(script, "root", PATH=ADMIN_PATH, **env)
+
+    def add_lines(self, printed):
+        """Do what `gpuleash install` asks."""
+        self._stock = self.cluster.read("/etc/slurm/slurm.conf")
+        keys = re.findall(r"^    (\w+=\S+\n)", printed, re.MULTILINE)
+        (include,) = re.findall(r"^    (include \S+\n)", printed, re.MULTILINE)
+        self.cluster.write("/etc/slurm/plugstack.conf", include)
+        self.cluster.write("/etc/slurm/slurm.conf", self._stock + "".join(keys))
+        self.reconfigure()
+
+    def take_lines_out(self):
+        self.cluster.write("/etc/slurm/slurm.conf", self._stock)
+        self.reconfigure(wired=False)
+
+    def reconfigure(self, wired=True):
+        """scontrol returns before slurmd has read the file. A Prolog that runs leaves the node's record."""
+
+        def prolog_runs():
+            self.ok("rm -f /run/gpuleash/node")
+            self.cluster.run_empty_job()
+            return self.cluster.exists("/run/gpuleash/node")
+
+        self.ok("scontrol reconfigure")
+        until(lambda: prolog_runs() == wired, "slurmd to read slurm.conf")
+
+    def leak_is_ended(self, name):
+        """At the step's end, which takes the shim. The job's end then takes the Epilog."""
+        script = f"srun hold {name}; flock -xn /dev/nvidia0 touch {name}.free; hold {name}-job --gpu 1"
+        self.cluster.wait_gone(self.cluster.submit(script))
+        return self.cluster.exists(f"{name}.free") and not self.cluster.alive(self.cluster.pid(f"{name}-job"))
+
+    def slurm_works(self):
+        job = self.cluster.run_empty_job()
+        return (self.cluster.job_state(job), self.cluster.state()) == ("COMPLETED", "idle")
+
+    def added_files(self):
+        """What is new under /usr and /opt, with gpuleash in its path."""
+        found = self.ok("cd /run/layers; find usr/upper opt/upper -path '*gpuleash*' ! -type c")
+        return sorted("/" + name.replace("/upper", "", 1) for name in found.split())
+
+
+@pytest.fixture
+def admin(boot):
+    return Admin(boot(leash=False, prepare=lambda node: node.ok(OVERLAY, "root")))
+
+
+@pytest.fixture(scope="session")
+def workshop():
+    """A directory that nodes can read."""
+    directory = shared_directory("gpuleash-packages-")
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def clone(workshop):
+    """Makes a copy of the sources that calls itself the given version."""
+
+    @functools.cache
+    def make(version):
+        directory = workshop / version
+        directory.mkdir()
+        call("cp", "-r", "--parents", *SOURCES.split(), directory, cwd=CHECKOUT)
+        module = directory / "src/gpuleash/__init__.py"
+        module.write_text(re.sub(r'__version__ = ".*"', f'__version__ = "{version}"', module.read_text()))
+        return directory
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def package(clone):
+    """Builds a deb or an rpm, and returns its path."""
+
+    @functools.cache
+    def build(kind, version="1.0"):
+        source = clone(version)
+        return Path(call(sys.executable, source / "packaging/build.py", kind, "--output", source.parent).strip())
+
+    return build
