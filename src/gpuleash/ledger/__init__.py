@@ -1,0 +1,1 @@
+"""Reading the logs back, for `gpuleash report`."""
