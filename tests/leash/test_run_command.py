@@ -105,3 +105,11 @@ def test_a_bad_settings_file_does_not_matter(node):
     node.configure("Mode=nonsense")
     node.ok("gpuleash run -- hold left")
     assert not node.pinned()
+
+
+def test_the_nodes_grace_is_the_default(node):
+    node.configure("GraceSeconds=1")
+    node.ok("gpuleash run -- hold short --works 9")
+    node.ok("gpuleash run --grace 60 -- hold long --works 3")
+    assert not node.exists("short.worked")
+    assert node.exists("long.worked")

@@ -113,11 +113,11 @@ def test_a_run_inside_a_run_is_ended_with_all_below_it(node):
 
 
 def test_run_waits_for_a_gpu_that_is_slow_to_be_released(node, slow_to_release):
-    running = node.start(f"gpuleash run --grace 1 -- {slow_to_release} && {PROBE}")
+    running = node.start(f"gpuleash run --grace 1 -- sh -c 'hold last --stubborn; {slow_to_release}' && {PROBE}")
     node.wait_file("closing")
     slow = node.pid("slow")
     assert node.run(f"ls /proc/{slow}/fd", "root").out == ""
-    until(lambda: int(node.status(slow, "ShdPnd"), 16) & 1 << 8, "SIGKILL")
+    node.wait_dead(node.pid("last"))  # The SIGKILLs have gone out.
     assert node.pinned()
     assert running.code is None
     node.write("unstick", "")

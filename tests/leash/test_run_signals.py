@@ -32,7 +32,7 @@ def signals_so_far(node):
 
 
 def keeper(node):
-    return int(node.ok("pgrep -x gpuleash-keeper"))
+    return int(node.ok("pgrep -x tree-keeper"))
 
 
 @pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH"])
@@ -52,7 +52,7 @@ def test_a_signal_for_run_is_passed_on(node, program, name):
         "kill -TERM $RUN; kill -TERM -- -$RUN",  # As timeout(1) does.
         "kill -TERM -1",
         "pkill gpuleash",
-        "pkill -f 'gpuleas[h]-keeper|bin/gpuleas[h] run'",
+        "kill -TERM $RUN $(pgrep -x tree-keeper) $(cat counter.pid)",  # As a sweep does.
     ],
 )
 def test_a_signal_for_many_reaches_the_command_once(node, program, sender, own_session):
@@ -125,7 +125,8 @@ def test_once_everyone_has_had_sigterm_nobody_gets_another(node):
 
 
 @pytest.mark.parametrize(
-    "killer", ["kill -KILL $RUN", "kill -KILL -- -$RUN", "pkill -KILL -f 'launche[r]|bin/gpuleas[h]'"]
+    "killer",
+    ["kill -KILL $RUN", "kill -KILL -- -$RUN", "pkill -KILL gpuleash", "pkill -KILL -f 'launche[r]|bin/gpuleas[h]'"],
 )
 def test_the_tree_ends_when_run_is_killed(node, killer):
     node.write("launcher", "hold rank --works 900 --saves 1; touch started; sleep 900")
@@ -138,6 +139,56 @@ def test_the_tree_ends_when_run_is_killed(node, killer):
     assert node.signals("rank") == ["TERM"]
     assert node.exists("rank.saved")
     assert "gpuleash: ended " in running.err
+
+
+@pytest.mark.parametrize("wrapper", ["", "timeout 900"])
+def test_the_try_after_a_killed_run_starts_on_a_free_gpu(node, wrapper):
+    node.write("attempt", "flock -xn /dev/nvidia0 echo free; hold left --saves 3; pkill -KILL -x gpuleash; sleep 900")
+    assert node.run(f"for try in 1 2; do {wrapper} gpuleash run -- sh attempt; done").out.split() == ["free", "free"]
+
+
+def test_a_run_waits_neither_for_a_live_run_nor_for_another_sessions(node):
+    node.start(f"{RUN} --grace 600 -- hold other --attached --stubborn")
+    node.pid("other")
+    node.kill(node.pid("run"))
+    node.ok("gpuleash run -- hold live --attached & await live.pid; gpuleash run --grace 600 -- true")
+    assert node.alive(node.pid("other"))
+    assert node.untouched("live")
+
+
+@pytest.mark.parametrize(("name", "target"), [("INT", "$RUN"), ("INT", "-$RUN"), ("TERM", "-$RUN")])
+def test_a_rank_that_the_launchers_fatal_signal_missed_is_told_at_once(node, program, name, target):
+    launcher = program("subprocess.call('hold rank --works 900 --saves 2'.split()); ready('launcher'); time.sleep(900)")
+    running = node.start(f"{RUN} --grace 600 -- {launcher}")
+    node.pid("launcher")
+    node.ok(f"kill -{name} -- {target}", RUN=node.pid("run"))
+    running.wait()
+    assert node.signals("rank") == ["TERM"]
+    assert node.exists("rank.saved")
+
+
+@pytest.mark.parametrize(
+    ("rank", "heard"),
+    [
+        ("(trap - INT QUIT; exec hold rank --attached --saves 2)", "INT"),
+        ("python deaf.py", "TERM"),
+    ],
+)
+def test_after_ctrl_c_only_a_background_job_that_ignored_it_gets_sigterm(node, program, rank, heard):
+    deaf = """
+        signal.signal(signal.SIGTERM, lambda *_: (note("rank.signals", "TERM"), note("rank.saved"), sys.exit()))
+        take_gpu()
+        ready("rank")
+        while True:
+            time.sleep(0.01)
+    """
+    program(deaf, "deaf")
+    running = node.start(f"{RUN} --grace 600 -- bash -c '{rank} & await rank.pid; touch started; exec sleep 900'")
+    node.wait_file("started")
+    node.ok("kill -INT -- -$RUN", RUN=node.pid("run"))
+    running.wait()
+    assert node.signals("rank") == [heard]
+    assert node.exists("rank.saved")
 
 
 def test_when_run_is_killed_a_supervisor_with_a_handler_stops_its_own_workers(node):

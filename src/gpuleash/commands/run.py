@@ -1,6 +1,6 @@
 """Run a command, and end whatever it leaves behind.
 
-It needs no root, no Slurm and no settings file. Signals and the terminal reach the command as they would
+It needs no root and no Slurm. Signals and the terminal reach the command as they would
 without it. When the command ends, or run is terminated or killed, everything that the command started gets
 SIGTERM and then SIGKILL. run returns once all of it is gone.
 
@@ -16,8 +16,8 @@ import os
 import signal
 
 from gpuleash.commands import BAD_INPUT, FAILED, Refusal
-from gpuleash.leash import foreground, words
-from gpuleash.leash.channel import GRACE_SECONDS, KILL_WAIT_SECONDS
+from gpuleash.leash import foreground, timing, words
+from gpuleash.settings import Settings
 from gpuleash.text import decode, printable
 
 EXAMPLES = """\
@@ -31,12 +31,12 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--grace SECONDS] [--kill-wait SECONDS] -- COMMAND [ARGUMENT ...]"
-    for option, default, meaning in (
-        ("--grace", GRACE_SECONDS, "the longest that anything may take to finish, before SIGKILL"),
-        ("--kill-wait", KILL_WAIT_SECONDS, "how long to wait for a GPU after SIGKILL"),
+    for option, meaning, key, default in (
+        ("--grace", "the longest that anything may take to finish", "GraceSeconds", Settings.grace_seconds),
+        ("--kill-wait", "how long to wait for a GPU after SIGKILL", "KillWaitSeconds", Settings.kill_wait_seconds),
     ):
-        text = f"{meaning} (default: {default:g})"
-        parser.add_argument(option, type=_seconds, default=default, metavar="SECONDS", help=text)
+        text = f"{meaning} (default: the node's {key}, or {default:g})"
+        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=text)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
 
 
@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
         raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
     program = printable(decode(command[0]))
     try:
-        outcome = foreground.run(command, args.grace, args.kill_wait)
+        outcome = foreground.run(command, *timing.choose(args.grace, args.kill_wait))
     except foreground.CannotExecute as error:
         code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE
         raise Refusal(f"cannot run '{program}': {error.strerror}", code) from None
@@ -65,6 +65,6 @@ def main(args: argparse.Namespace) -> int:
 
 def _seconds(text: str) -> float:
     try:
-        return words.seconds("it", float(text))
+        return timing.seconds("it", float(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more") from None

@@ -9,9 +9,6 @@ import socket
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-GRACE_SECONDS = 30.0
-KILL_WAIT_SECONDS = 60.0
-
 END, HURRY = 254, 255  # A holder's requests are single bytes. Any other is a signal for the command.
 HEADER_BYTES = 4
 

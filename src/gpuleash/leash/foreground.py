@@ -8,7 +8,7 @@ import resource
 import signal
 
 from gpuleash import procfs
-from gpuleash.leash import inbox, keeper, kernel
+from gpuleash.leash import inbox, keeper, kernel, nameplate
 from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable
 from gpuleash.leash.leftovers import Leftovers, Terms
@@ -21,6 +21,7 @@ class CannotExecute(OSError):
 
 def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
     """It takes over this process's signals and children for good."""
+    nameplate.await_predecessors(grace + kill_wait)
     orders = Orders(command, kernel.first_environment(), inbox.block(), os.getpid(), grace, kill_wait)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()

@@ -15,7 +15,7 @@ import traceback
 from typing import NoReturn
 
 from gpuleash import procfs
-from gpuleash.leash import kernel
+from gpuleash.leash import kernel, nameplate
 from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable
 from gpuleash.leash.child import Child
@@ -71,10 +71,11 @@ class Keeper:
         for fd in {*orders.fds} - {0, 1, 2}:
             os.close(fd)
         self._witness = Witness(orders.command, [channel.fd, *child.fds])
-        kernel.rename(b"gpuleash-keeper", b"gpuleash-keeper")
+        nameplate.put_up(orders.holder)
         # A group of its own would not do: the command's could then never be orphaned, which job control relies on.
         os.setsid()
         self._inbox = Inbox(CATCHABLE)
+        self._inbox.take()  # These came while it was in the holder's group, perhaps before there was a command.
         if (stat := procfs.stat(child.pid)) is None:
             raise OSError(errno.ENOENT, "no /proc")
         self._command = child.pid, stat.start
@@ -95,7 +96,7 @@ class Keeper:
             else:
                 self._listen(self._deadline - procfs.now())
         self._witness.catch_up()
-        if self._status is None or self._status < 0 or self._asked or self._witness.heard:
+        if self._status is None or self._status < 0 or self._asked or self._relay.heard_of(STOP_REQUESTS):
             self._pass_on()
         terms = self._terms()
         if self._tree.statuses[self._witness.pid] is None:
@@ -134,13 +135,16 @@ class Keeper:
     def _terms(self) -> Terms:
         relay, grace, status = self._relay, self._orders.grace, self._status or 0
         told = relay.was_told((signal.SIGTERM, signal.SIGINT), within=grace)
-        untold = not told and (self._let_go or -status in relay.fatal)
+        none_told = not told and (self._let_go or -status in relay.fatal)
         # A shell reports its child's death by signal N as 128 + N.
         gentle = (
-            untold or relay.was_told(STOP_REQUESTS, within=grace) or bool({-status, status - 128} & {*STOP_REQUESTS})
+            none_told or relay.was_told(STOP_REQUESTS, within=grace) or bool({-status, status - 128} & {*STOP_REQUESTS})
         )
         command_had = self._had_sigterm or relay.was_told((signal.SIGTERM,), within=grace)
         all_had = relay.all_had_sigterm if told else -math.inf
+
+        def untold(process: Process) -> bool:
+            return none_told or relay.was_left_out(process.pid, -(self._status or 0))
 
         def had_sigterm(process: Process) -> bool:
             return process.started <= all_had or (command_had and process.key == self._command)

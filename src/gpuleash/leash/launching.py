@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any, Union
 
 import gpuleash
-from gpuleash.leash import inbox, sigterm, words
-from gpuleash.leash.channel import END, GRACE_SECONDS, HURRY, KILL_WAIT_SECONDS, Channel, Orders, Outcome, readable
+from gpuleash.leash import inbox, sigterm, timing, words
+from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, readable
 
 Path = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
 File = Union[int, IO[Any], None]
@@ -32,8 +32,8 @@ main()"""
 def launch(
     command: Sequence[Path],
     *,
-    grace: float = GRACE_SECONDS,
-    kill_wait: float = KILL_WAIT_SECONDS,
+    grace: float | None = None,
+    kill_wait: float | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     stdin: File = None,
@@ -44,8 +44,10 @@ def launch(
 ) -> Launched:
     """Start a command, for use in a `with` block. Leaving the block ends everything that the command started.
 
-    The tree has `grace` seconds to finish before SIGKILL, and then `kill_wait` to release its GPUs. The other
-    arguments, and the errors for a command that cannot be run, are those of subprocess.Popen.
+    The tree has `grace` seconds to finish before SIGKILL, and then `kill_wait` to release its GPUs. They default
+    to the node's GraceSeconds and KillWaitSeconds, or 30 and 60.
+
+    The other arguments, and the errors for a command that cannot be run, are those of subprocess.Popen.
     """
     if isinstance(command, (str, bytes, os.PathLike)):
         raise TypeError(f"launch takes a list of arguments, such as ['python', 'train.py'], not {command!r}")
@@ -58,9 +60,9 @@ def launch(
     for name, value in environment.items():
         if not name or b"=" in name or b"\0" in name + value:
             raise ValueError(f"{os.fsdecode(name)!r} cannot be put in an environment")
-    timing = words.seconds("grace", grace), words.seconds("kill_wait", kill_wait)
+    waits = timing.choose(grace, kill_wait)
     options = {"cwd": cwd, "stdin": stdin, "stdout": stdout, "stderr": stderr, "text": text}
-    return Launched(Orders(arguments, environment, [], os.getpid(), *timing, tuple(pass_fds)), options)
+    return Launched(Orders(arguments, environment, [], os.getpid(), *waits, tuple(pass_fds)), options)
 
 
 class Launched:

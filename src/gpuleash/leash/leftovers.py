@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     grace_ends: float
     kill_wait: float
     gentle: bool = False  # A catchable signal went round, so a pause may be part of a shutdown.
-    untold: bool = False  # Nothing has asked the tree to stop, so it is still at its work.
+    untold: Callable[[Process], bool] = lambda process: False  # Still at its work, as nothing has asked it to stop.
     had_sigterm: Callable[[Process], bool] = lambda process: False
 
 
@@ -43,7 +43,7 @@ class Leftovers:
         self._grace_ends = terms.grace_ends
         self._devices: Devices | None = None
         self._examined: dict[tuple[int, int], float] = {}
-        self._first_in_line: set[tuple[int, int]] | None = None
+        self._first_in_line: set[tuple[int, int]] = set()
         self._blind_looks = 0
 
     def end(self) -> None:
@@ -69,8 +69,7 @@ class Leftovers:
             time.sleep(POLL_SECONDS)
         self._examine(processes)
         urgent, kin = self._around_holders(processes)
-        if self._first_in_line is None:
-            self._first_in_line = self._choose_first(processes, urgent) if self._terms.untold else set()
+        self._first_in_line = self._first_in_line or self._choose_first(processes, urgent)
         targets = []
         for process in processes:
             self._account.names[process.key] = process.name
@@ -89,7 +88,7 @@ class Leftovers:
 
     def _examine(self, processes: list[Process]) -> None:
         now = procfs.now()
-        if self._first_in_line is not None and now > self._grace_ends + MOMENT_SECONDS:
+        if self._devices and now > self._grace_ends + MOMENT_SECONDS:
             return  # Only speed catches a process that keeps changing its pid.
         due = {p.key: copy.copy(p) for p in processes if now >= self._examined.get(p.key, 0) + REEXAMINE_SECONDS}
         devices = self._devices = self._devices or Devices()
@@ -122,9 +121,11 @@ class Leftovers:
         trusted: set[int] = set()
         chosen = set()
         for process in processes:
-            if process.ppid in trusted or kernel.catches(process.pid, signal.SIGTERM):
+            if process.ppid in trusted or not self._terms.untold(process):
                 trusted.add(process.pid)
-            wanted = not urgent or process.pid in urgent or process.key == self._account.command
-            if wanted and process.ppid not in trusted:
+                continue
+            if kernel.catches(process.pid, signal.SIGTERM):
+                trusted.add(process.pid)
+            if not urgent or process.pid in urgent or process.key == self._account.command:
                 chosen.add(process.key)
         return chosen

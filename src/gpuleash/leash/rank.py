@@ -6,7 +6,7 @@ import os
 import signal
 
 from gpuleash import procfs
-from gpuleash.leash import origin, words
+from gpuleash.leash import origin, timing
 from gpuleash.leash.tie import give_up, tie
 
 ADOPTERS = ("systemd", "init", "tini", "docker-init", "dumb-init")
@@ -21,7 +21,7 @@ def tie_to_launcher(grace: float = 0) -> bool:
     Returns False, and does nothing, under nohup or where the launcher is outside this PID namespace.
     If the launcher is known to have ended already, this process exits with status 1.
     """
-    grace = words.seconds("grace", grace)
+    grace = timing.seconds("grace", grace)
     if _NOHUP_AT_IMPORT or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN or os.getppid() == 0:
         return False
     launcher = origin.starter() or origin.PARENT_AT_IMPORT

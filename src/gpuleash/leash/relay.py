@@ -30,7 +30,7 @@ class Relay:
     def pass_on(self, number: int, alive: bool) -> bool:
         """Returns whether the holder alone had been sent it."""
         shared = self.is_echo(number)
-        if alive and not (shared and self._reached_command(number)):
+        if alive and not (shared and self._reached(self._command[0], number)):
             if kernel.catches(self._command[0], number):
                 self._had[number] = procfs.now()
             else:
@@ -41,8 +41,8 @@ class Relay:
         return not shared
 
     def is_echo(self, number: int) -> bool:
-        """Whether the witness has heard this one too. A hearing answers for one copy, or one burst."""
-        heard = self._witness.heard.get(number, -math.inf)
+        """Whether others than the holder have had this one too. A hearing answers for one copy, or one burst."""
+        heard = self._last_heard(number)
         if procfs.now() > heard + (BURST_SECONDS if self._matched.get(number) == heard else MATCH_SECONDS):
             return False
         self._matched[number] = heard
@@ -51,8 +51,9 @@ class Relay:
     def take_stock(self) -> None:
         """Note what has reached the command directly."""
         self._witness.catch_up()
-        for number, when in self._witness.heard.items():
-            if self._reached_command(number) and not kernel.ignores(self._command[0], number):
+        for number in {*self._witness.heard, *self.keeper_heard}:
+            when = self._last_heard(number)
+            if self._reached(self._command[0], number) and not kernel.ignores(self._command[0], number):
                 self._had[number] = max(when, self._had.get(number, when))
         if self._reached_everyone(signal.SIGTERM):
             self.all_had_sigterm = self._witness.heard[signal.SIGTERM]
@@ -61,12 +62,34 @@ class Relay:
         since = procfs.now() - max(within, MATCH_SECONDS)
         return any(self._had.get(number, -math.inf) > since for number in numbers)
 
+    def heard_of(self, numbers: tuple[int, ...]) -> bool:
+        return any(self._last_heard(number) > -math.inf for number in numbers)
+
+    def was_left_out(self, pid: int, fatal: int) -> bool:
+        """Whether the command has died of a request to stop that this process did not get.
+
+        Ctrl-C misses a rank in a session of its own, and a script starts its background jobs with SIGINT and SIGQUIT
+        ignored. A trainer that ignores only SIGINT may have had it, and be saving.
+        """
+        if fatal not in (signal.SIGINT, signal.SIGTERM) or fatal not in self._had:
+            return False
+        if not self.heard_of((fatal,)):  # It came through us. Python catches SIGINT only to die of it.
+            return fatal == signal.SIGINT
+        deaf = fatal == signal.SIGINT and kernel.ignores(pid, signal.SIGINT) and kernel.ignores(pid, signal.SIGQUIT)
+        return deaf or not self._reached(pid, fatal)
+
+    def _last_heard(self, number: int) -> float:
+        return max(self._witness.heard.get(number, -math.inf), self.keeper_heard.get(number, -math.inf))
+
     def _reached_everyone(self, number: int) -> bool:
         """The keeper shares neither a group nor a name with the witness."""
         return abs(self.keeper_heard.get(number, math.inf) - self._witness.heard.get(number, -math.inf)) < MATCH_SECONDS
 
-    def _reached_command(self, number: int) -> bool:
+    def _reached(self, pid: int, number: int) -> bool:
+        """Only what goes by descent hits the keeper: scancel, a sweep, an outer `gpuleash run`."""
+        if self.keeper_heard.get(number, -math.inf) > self._last_heard(number) - MATCH_SECONDS:
+            return True
         try:
-            return self._reached_everyone(number) or os.getpgid(self._command[0]) == self._group
+            return os.getpgid(pid) == self._group
         except ProcessLookupError:
             return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 
 
@@ -13,11 +12,3 @@ def say(text: str) -> None:
         if sys.stderr:
             sys.stderr.write(f"gpuleash: {text}\n")
             sys.stderr.flush()
-
-
-def seconds(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be a finite number of seconds, 0 or more, not {value!r}")
-    return float(value)
