@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import importlib.metadata
-import itertools
 import os
 import re
 import shutil
@@ -60,10 +59,10 @@ def installed(name: str) -> importlib.metadata.Distribution:
 
 def licences(binding: bytes) -> bytes:
     """nvidia-ml-py has no licence file. Its terms are the comment that opens pynvml.py."""
-    terms = b"".join(itertools.takewhile(lambda line: line.startswith(b"#"), binding.splitlines(keepends=True)))
-    if b"Redistribution and use" not in terms:
+    terms = re.match(rb"(#.*\n)+", binding)
+    if not terms or b"Redistribution and use" not in terms[0]:
         raise InstallError("pynvml.py no longer opens with the BSD licence, so check whether it may be packaged")
-    return (CHECKOUT / "LICENSE").read_bytes() + f"\n{CODE}/pynvml.py is from nvidia-ml-py:\n\n".encode() + terms
+    return (CHECKOUT / "LICENSE").read_bytes() + f"\n{CODE}/pynvml.py is from nvidia-ml-py:\n\n".encode() + terms[0]
 
 
 def stage(root: Path, image: bytes, facts: Facts) -> None:

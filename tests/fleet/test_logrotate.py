@@ -27,6 +27,7 @@ def test_the_log_is_rotated_and_then_compressed_and_the_hooks_start_a_new_one(cl
         cluster.wait_gone(cluster.submit(f"hold {name}"))
     assert leaks(cluster) == {"gpuleash.jsonl.2.gz": [1], "gpuleash.jsonl.1": [2], "gpuleash.jsonl": [3]}
     assert cluster.ok("stat -c '%a %U' /var/log/gpuleash.jsonl* | sort -u") == "640 root"
+    assert json.loads(cluster.ok("gpuleash report --json", "root"))["total"]["leaks"] == 3
 
 
 def test_a_sweep_under_way_goes_on_in_the_new_log(cluster):

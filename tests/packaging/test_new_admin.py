@@ -36,18 +36,30 @@ def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone,
     for name in ("stock", "stock-job"):
         cluster.kill(cluster.pid(name))
 
-    offline = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_CONFIG_FILE=/dev/null"
-    installing = cluster.start(f"umask 077; {offline} make -C {clone('1.0')} install", "root").wait(600)
-    assert installing.code == 0, installing.err
-    admin.add_lines(installing.out)
+    def make_install(version):
+        offline = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_CONFIG_FILE=/dev/null"
+        done = cluster.start(f"umask 077; {offline} make -C {clone(version)} install", "root").wait(600)
+        assert done.code == 0, done.err
+        assert admin.ok("gpuleash --version") == f"gpuleash {version}"
+        return done.out
+
+    admin.add_lines(make_install("1.1"))
     admin.ok("gpuleash doctor")
     assert admin.leak_is_ended("a")
     cluster.ok("/usr/local/bin/gpuleash status && srun --gpuleash=job true")
+
+    job = cluster.submit("srun sh -c 'hold running; await go'")
+    cluster.pid("running")
+    make_install("1.0")
+    assert cluster.untouched("running")
+    cluster.write("go", "")
+    cluster.wait_gone(job)
+    assert (cluster.job_state(job), cluster.pinned()) == ("COMPLETED", False)
 
     admin.ok("gpuleash uninstall")
     assert admin.slurm_works()
     assert not admin.leak_is_ended("b")
     admin.take_lines_out()
-    admin.ok("gpuleash uninstall && rm -r /opt/gpuleash /usr/local/bin/gpuleash")
+    admin.ok("gpuleash uninstall && rm -rf /opt/gpuleash /usr/local/bin/gpuleash /etc/logrotate.d/gpuleash")
     assert admin.added_files() == []
     assert admin.slurm_works()
