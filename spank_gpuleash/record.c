@@ -81,8 +81,8 @@ void record_remove(const struct step *step)
 	unlink(path);
 }
 
-/* A clean step takes its record with it, so the record of a finished step means leftovers. Other jobs'
- * leftovers were the Prolog's business. */
+/* A clean step takes its record with it, so the record of a finished step means leftovers, unless its
+ * sweep has finished. Other jobs' leftovers were the Prolog's business. */
 bool earlier_steps_clean(const struct step *step)
 {
 	char prefix[16], path[sizeof(STEPS_DIR) + NAME_MAX + 1], text[1024];
@@ -95,7 +95,8 @@ bool earlier_steps_clean(const struct step *step)
 		if (strncmp(entry->d_name, prefix, length))
 			continue;
 		snprintf(path, sizeof(path), STEPS_DIR "/%s", entry->d_name);
-		if (read_text(path, text, sizeof(text)) <= 0 || number_after(text, "\nkeep="))
+		if (read_text(path, text, sizeof(text)) <= 0 || number_after(text, "\nkeep=") ||
+		    number_after(text, "\nswept="))
 			continue;
 		clean = !number_after(text, "\nended=") &&
 			(long long)start_time_of(number_after(text, "\nstepd=")) == number_after(text, "\nstepd_start=");

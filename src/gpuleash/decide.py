@@ -133,7 +133,14 @@ def _of_step(
         return verdict(SPARE, "kept-for-job" if kept else "job-not-over")
     if step.ended is None and row == 2:
         return verdict(SPARE, "step-live")
+    if step.swept and any(_is_spared_daemon(ancestor, step, snapshot) for ancestor in above):
+        return verdict(SPARE, "kept-for-job")
     return verdict(END, "step-over", step.ended)
+
+
+def _is_spared_daemon(process: Process, step: Step, snapshot: Snapshot) -> bool:
+    """After `srun ray start`, the actors of later steps are children of its daemons, and carry the old mark."""
+    return snapshot.marked_step(process) is step and not process.devices and process.key not in snapshot.signalled
 
 
 def _hidden_from_linuxproc(process: Process, above: list[Process]) -> bool:

@@ -97,7 +97,7 @@ def _run(moment: Moment, allow: Allow) -> int:
     if job and (not clean or any(process.job == job.job or process.mark for process in suspects)):
         _write(recorded, records.write_job, job)
     if not understood or (clean and not (chosen.metrics_file and not os.path.lexists(chosen.metrics_file))):
-        observer.tidy()
+        observer.tidy(swept=understood)
         return 0
     from gpuleash import sweep
 

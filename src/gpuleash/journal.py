@@ -67,7 +67,7 @@ class Journal:
             from gpuleash import metrics
 
             self._write(path, lambda: metrics.update(path, self.events, self.gauges))
-            self.flush()
+        self.flush()
 
     def _write(self, place: str, write: Callable[[], None]) -> None:
         try:

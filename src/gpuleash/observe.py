@@ -60,12 +60,12 @@ class Observer:
 
     def _seeks(self, step: Step) -> bool:
         snapshot, moment = self.snapshot, self.snapshot.moment
+        if moment.name == moments.STATUS:
+            return True
         if moment.only_uid not in (None, step.uid):
             return False
         if moment.name in moments.OF_ONE_STEP:
             return step.id == moment.step
-        if moment.name == moments.STATUS:
-            return True
         if step.id in snapshot.live:
             return False
         if moment.name in (moments.HEALTH, moments.REAP):
@@ -73,7 +73,7 @@ class Observer:
         if snapshot.job_end(step) is not None:
             return True
         if moment.name == moments.BEFORE_STEP:
-            return step.job == moment.job and not step.keep
+            return step.job == moment.job and not step.keep and not step.swept
         return moment.name == moments.PROLOG and not snapshot.live_steps(step.job)
 
     def _is_stranger(self, uid: int) -> bool:
@@ -145,12 +145,17 @@ class Observer:
                 return False
         return True
 
-    def tidy(self) -> None:
-        """Remove the records whose owner is over, and that the last look, if complete, found no carrier for."""
+    def tidy(self, swept: bool) -> None:
+        """Remove the records whose owner is over, and that the last look, if complete, found no carrier for.
+
+        `swept` says that nothing is left to end.
+        """
         snapshot, recorded = self.snapshot, self.snapshot.records
         if snapshot.moment.dry_run or snapshot.moment.only_uid is not None:
             return
         self.claims.tidy()
+        for path in recorded.stale:
+            records.remove(path)
         if not snapshot.settled or self.scan.denied:
             return
         carried = {records.step_id(process.mark) for process in snapshot.suspects.values()}
@@ -160,8 +165,13 @@ class Observer:
             over = snapshot.job_end(step) is not None if step.interactive else step.id not in snapshot.live
             if over and step.id in self.sought and step.id not in carried:
                 records.remove(step.path)
-            else:
-                in_use.add(step.job)
+                continue
+            in_use.add(step.job)
+            if swept and snapshot.moment.name == moments.AFTER_STEP and step.id == snapshot.moment.step:
+                try:  # noqa: SIM105  (contextlib is too slow to import for a clean hook)
+                    records.write_swept(step)
+                except (OSError, records.BadRecord):
+                    pass
         if snapshot.moment.name not in moments.MAY_DRAIN:  # The others do not look at every stranger.
             return
         done = {job for job, answer in snapshot.answers.items() if answer.over}

@@ -46,6 +46,7 @@ class Step:
         self.keep = fields["keep"] != "0"  # Its leftovers belong to the job.
         self.interactive = fields["interactive"] != "0"
         self.gentle = fields["gentle"] != "0"  # It was sent a signal that it could catch.
+        self.swept = fields.get("swept") == "1"  # Its own sweep has finished, and let some processes live.
 
     @property
     def name(self) -> str:
@@ -78,6 +79,7 @@ class Records:
         self.jobs: list[Job] = []
         self.damaged: dict[int, int] = {}  # For a step whose record cannot be believed, the job in its name.
         self.rubbish: list[tuple[int, str]] = []  # Damaged files that may go with their job.
+        self.stale: list[str] = []  # Files of an earlier boot. In a container, /run can outlive one.
         self.first_hook: float | None = None
         self.node = ""  # What slurmd told the first hook, for commands that it tells nothing.
         self.slurm_conf = ""
@@ -165,7 +167,7 @@ def _load_one(records: Records, kind: str, name: str, here: str) -> None:
     try:
         fields = read_fields(path)
         if fields["space"].partition("/")[0] != here.partition("/")[0]:
-            remove(path)  # In a container, /run can outlive a boot.
+            records.stale.append(path)
         elif fields["space"] != here:
             return
         elif kind == "steps":
@@ -184,6 +186,12 @@ def _load_one(records: Records, kind: str, name: str, here: str) -> None:
 
 def write_job(job: Job) -> None:
     write_fields(job.path, space=procfs.space(), ended=int((job.ended or 0) * 1000), keep=int(job.keep))
+
+
+def write_swept(step: Step) -> None:
+    """The shim has made its last write by now."""
+    fields = {key: value for key, value in read_fields(step.path).items() if key not in ("version", "end", "")}
+    write_fields(step.path, **fields | {"swept": "1"})
 
 
 def write_node(first_hook: float, node: str, slurm_conf: str) -> None:

@@ -73,7 +73,7 @@ class Sweep:
         finally:
             self._verifier.close()
             self._journal.close()
-        self._observer.tidy()
+        self._observer.tidy(swept=not left)
         for entry in self._report.entries:
             key = entry["pid"], entry["start"]
             entry["outcome"] = self._report.outcome(key, left) if entry["action"] == END else None

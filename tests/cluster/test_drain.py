@@ -74,7 +74,7 @@ def test_a_steps_sweep_and_reap_never_drain(cluster):
     job = cluster.allocate()
     cluster.ok(f"srun --jobid={job} hold stuck --stuck")
     assert cluster.run("gpuleash reap", "root").code == 1
-    assert (cluster.state(), cluster.log("drain")) == ("mixed", [])
+    assert (cluster.reason(), cluster.log("drain")) == ("none", [])
 
 
 @pytest.mark.parametrize(("gpus", "starts"), [(4, False), (1, True)], ids=["on its GPU", "on another GPU"])

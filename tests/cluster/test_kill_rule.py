@@ -149,3 +149,18 @@ def test_a_supervisor_is_signalled_before_its_worker(cluster):
     cluster.ok("srun --gres=gpu:1 hold leak --workers 3")
     (first, *_) = until(lambda: cluster.log("signal"), "a signal")
     assert (first["signal"], first["pids"][0], len(first["pids"])) == ("SIGTERM", cluster.pid("leak"), 4)
+
+
+def test_what_a_spared_daemon_starts_for_later_steps_belongs_to_the_job(cluster):
+    job = cluster.allocate()
+    daemons = "sh -c 'await go; hold actor --attached; :' & sh -c 'await go; exec hold late --attached --gpu 1' &"
+    cluster.ok(f'srun --jobid={job} sh -c "exec >/dev/null 2>&1; $DAEMONS"; srun --jobid={job} true', DAEMONS=daemons)
+    cluster.write("go", "")
+    cluster.pid("actor"), cluster.pid("late")
+    cluster.ok(f"srun --jobid={job} true")
+    assert cluster.untouched("late")
+    cluster.ok("gpuleash health", "root")
+    assert cluster.untouched("actor")
+    assert not cluster.pinned(1)
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free()

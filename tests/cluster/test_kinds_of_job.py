@@ -29,7 +29,9 @@ def test_a_requeued_job_loses_the_first_runs_leftovers_and_keeps_the_seconds(clu
 
 
 def test_each_task_of_an_array_is_its_own_job(cluster):
-    script = "n=$SLURM_ARRAY_TASK_ID; echo $SLURM_JOB_ID >id$n; hold m$n --gpu $n; hold b$n --gpu $n --mark -1; await go$n"
+    script = (
+        "n=$SLURM_ARRAY_TASK_ID; echo $SLURM_JOB_ID >id$n; hold m$n --gpu $n; hold b$n --gpu $n --mark -1; await go$n"
+    )
     cluster.submit(script, options="--array=0-2")
     for task in range(3):
         cluster.pid(f"b{task}")

@@ -53,7 +53,9 @@ def test_an_old_leak_has_no_grace_left(boot):
 
 def test_a_long_grace_changes_no_exit_code_or_job_state(boot):
     cluster = boot("GraceSeconds=3000")
-    client = cluster.start("srun --gres=gpu:1 -J doomed sh -c 'hold leak --works 900 --stubborn; exec hold task --attached'")
+    client = cluster.start(
+        "srun --gres=gpu:1 -J doomed sh -c 'hold leak --works 900 --stubborn; exec hold task --attached'"
+    )
     cluster.pid("task")
     cluster.ok("scancel -n doomed")
     assert client.wait().code == 143

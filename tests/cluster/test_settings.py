@@ -87,7 +87,9 @@ def test_exempt_users_are_matched_whole(boot, exempt):
 def test_exempt_programs_go_by_the_executable_and_not_by_a_name(cluster):
     cluster.ok("mkdir /run/bin; cd /run/bin; cp /bin/sleep keeper; cp /bin/sleep keeper2; ln -s keeper link", "root")
     cluster.configure("ExemptPrograms=/run/bin/link")
-    script = "cp /bin/sleep keeper; hold kept --gpu 1 --exec /run/bin/keeper 900; hold longer --exec /run/bin/keeper2 900"
+    script = (
+        "cp /bin/sleep keeper; hold kept --gpu 1 --exec /run/bin/keeper 900; hold longer --exec /run/bin/keeper2 900"
+    )
     leak_and_wait(cluster, f"{script}; hold copy --exec ./keeper 900; hold named --comm keeper")
     assert cluster.alive(cluster.pid("kept"))
     assert not cluster.pinned(0)

@@ -96,7 +96,7 @@ class Node:
         base = {"PATH": f"{self.directory}/bin:{venv}{SYSTEM_PATH}", "HOME": str(self.home), "USER": user}
         uid = str(USERS[user])
         enter = ["nsenter", "-t", str(self.init), "-p", "-m", "-n", "-u", "-i", "-S", uid, "-G", uid]
-        session = ["setsid", "--wait", *["--ctty"] * (terminal is not None)]
+        session = ["setsid", "--wait", *["--ctty"] * (terminal is not None), "env", "--default-signal"]
         # Files, not pipes: a leftover would hold a pipe open.
         out, err = (os.memfd_create(name) for name in ("out", "err"))
         for fd in (out, err):
