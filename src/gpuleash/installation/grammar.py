@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import NamedTuple
 
 
@@ -35,7 +36,8 @@ def commands(parser: argparse.ArgumentParser, name: str = "") -> list[Command]:
             value = "" if action.nargs == 0 else str(action.metavar or action.dest.upper())
             choices = tuple(map(str, action.choices or ()))
             arguments.append(Argument(tuple(action.option_strings), value, (action.help or "") % vars(action), choices))
-    usage = " ".join(parser.format_usage().split()[1:])
+    plain = re.sub(r"\x1b\[[\d;]*m", "", parser.format_usage())  # From 3.14, argparse colours it on a terminal.
+    usage = " ".join(plain.split()[1:])
     return [Command(name, usage, parser.description or "", arguments, _sections(parser.epilog or "")), *below]
 
 

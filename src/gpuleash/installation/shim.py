@@ -29,8 +29,8 @@ class Shim(NamedTuple):
 
 def build(include: str | None = None) -> Shim:
     """`include` is the directory that has slurm/spank.h."""
-    compiler = shlex.split(os.environ.get("CC", "")) or [programs.find("cc") or "gcc"]
-    compiler += shlex.split(os.environ.get("CPPFLAGS", ""))
+    compiler = _words("CC") or [programs.find("cc") or "gcc"]
+    compiler += _words("CPPFLAGS")
     if include and not Path(include, "slurm/spank.h").is_file():
         raise InstallError(f"{include} has no slurm/spank.h. {GET_HEADERS}")
     if include := include or _beside_slurm():
@@ -44,10 +44,9 @@ def build(include: str | None = None) -> Shim:
     if probe.returncode or not (found := re.search(r"#define SLURM_VERSION_NUMBER (0x\w+)", probe.stdout)):
         raise InstallError(f"Slurm's headers (slurm/spank.h) are not installed. {GET_HEADERS}")
     with tempfile.TemporaryDirectory(prefix="gpuleash-") as scratch:
-        flags = [*shlex.split(os.environ.get("CFLAGS", "")), *(sources / "flags").read_text().split()]
+        flags = [*_words("CFLAGS"), *(sources / "flags").read_text().split()]
         files = sorted(path.name for path in sources.glob("*.c"))
-        linking = shlex.split(os.environ.get("LDFLAGS", ""))
-        done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, *linking, "-ldl"], sources)
+        done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, *_words("LDFLAGS"), "-ldl"], sources)
         if done.returncode:
             raise InstallError(f"the shim does not compile:\n{done.stderr.strip()}")
         return Shim(Path(scratch, "shim.so").read_bytes(), elf.release_name(int(found[1], 16)))
@@ -71,6 +70,13 @@ def slurm_release() -> str | None:
             if found := re.search(r"\b\d\d\.\d\d\b", programs.run([command, "-V"], VERSION_SECONDS)):
                 return found[0]
     return None
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise InstallError(f"cannot split ${variable} into words: {error}") from None
 
 
 def _beside_slurm() -> str | None:
