@@ -1,0 +1,17 @@
+"""notebook.py CELL: run the cell twice in a real Jupyter kernel, and interrupt it each time once it trains."""
+
+import os
+import sys
+import time
+
+from jupyter_client.manager import start_new_kernel
+
+manager, client = start_new_kernel(startup_timeout=80)
+handlers = "import signal; assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL"
+for attempt in range(2):
+    client.execute(sys.argv[1], stop_on_error=False)
+    while not os.path.exists(f"rank{attempt}.pid"):
+        time.sleep(0.05)
+    manager.interrupt_kernel()
+    print(client.get_shell_msg()["content"]["ename"], client.execute_interactive(handlers)["content"]["status"])
+manager.shutdown_kernel(now=True)
