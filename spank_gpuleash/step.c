@@ -15,6 +15,7 @@
 #define SHORTEST_WAIT_MS 500  /* Enough for the hook to tell the user. */
 #define SETTINGS_WAIT_MS 3000 /* For a hook to read changed settings. */
 #define AFTER_GRACE_MS 15000  /* Before a step, on top of GraceSeconds: for SIGKILL and the release. */
+#define TIMED_OUT 124         /* The exit code of timeout(1), which has sent SIGTERM to its whole group. */
 
 static struct step step;
 static struct births births;
@@ -227,6 +228,7 @@ void step_task_exited(spank_t spank)
 	watch_lock();
 	/* A shell passes on its child's death signal as 128 + N. */
 	step.gentle |= asks_to_stop(WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128);
+	step.gentle |= WIFEXITED(status) && WEXITSTATUS(status) == TIMED_OUT;
 	cancelled = killed_at || (terminated_at && now_ms() < terminated_at + kill_wait_ms);
 	if (++exited < step.tasks && status && !cancelled && !step.keep &&
 	    !spank_get_item(spank, S_TASK_ID, &task) && !left_nothing(mark_of(task), 0))

@@ -202,7 +202,9 @@ def _of_family(process: Process, orphan: Process, job: int, snapshot: Snapshot) 
     if ended is not None and not any(step.born <= ended for step in snapshot.live_steps(job)):
         return Verdict(process, END, 4, "job-over", job, since=ended)
     answer, first_hook = snapshot.answers.get(job), snapshot.records.first_hook
-    if answer is None or not answer.over or snapshot.live_steps(job):
+    # With PrivateData=jobs, the controller answers for another user's job as it does for a forgotten one.
+    may_be_hidden = snapshot.moment.only_uid is not None and orphan.job_uid not in (None, orphan.uid)
+    if answer is None or not answer.over or snapshot.live_steps(job) or (may_be_hidden and answer.ended is None):
         return Verdict(process, SPARE, 4, "job-not-over", job)
     cutoff = answer.asked if first_hook is None else first_hook
     if answer.ended is not None:

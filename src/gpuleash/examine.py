@@ -25,7 +25,7 @@ def parse_environ(process: Process, raw: bytes) -> None:
         return int(digits) if digits.isdigit() and len(digits) <= 10 and 0 < int(digits) < 1 << 32 else None
 
     raw = b"\0" + raw
-    process.job = number(value(b"SLURM_JOB_ID"))
+    process.job, process.job_uid = number(value(b"SLURM_JOB_ID")), number(value(b"SLURM_JOB_UID"))
     process.cluster = decode(value(b"SLURM_CLUSTER_NAME")) or None
     # TMUX=/tmp/tmux-1000/default,4242,0 and STY=4242.pts-0.node1
     tmux = b"".join(value(b"TMUX").split(b",")[-2:-1])
@@ -51,7 +51,7 @@ def examine(process: Process, devices: Devices, environ: bool, live_jobs: frozen
         if facts.dead:
             return
         process.mark, process.name = procfs.parse_mark(limits), facts.name
-        process.terminal, process.start = facts.terminal, facts.start
+        process.terminal, process.may_save, process.start = facts.terminal, facts.may_save, facts.start
         try:
             _read_private(process, proc, devices, environ, live_jobs)
         except PermissionError:

@@ -18,7 +18,10 @@ from gpuleash.snapshot import Snapshot
 
 READ_SECONDS = 3.0  # For all the reads of one process.
 REEXAMINE_SECONDS = 1.0
-EXAMINED = ("name", "mark", "start", "terminal", "program", "devices", "job", "cluster", "multiplexer", "unseen")
+EXAMINED = (
+    *("name", "mark", "start", "terminal", "may_save", "program", "devices"),
+    *("job", "job_uid", "cluster", "multiplexer", "unseen"),
+)
 
 
 def is_multiplexer(process: Process) -> bool:

@@ -10,6 +10,8 @@ from gpuleash.text import decode
 GONE = (FileNotFoundError, ProcessLookupError)
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 PF_EXITING = 0x4
+PF_FORKNOEXEC = 0x40
+CHECKPOINT_SIGNALS = 1 << 9 | 1 << 11 | 1 << 14  # The bits of SIGUSR1, SIGUSR2 and SIGTERM.
 PF_KTHREAD = 0x200000
 
 
@@ -31,10 +33,12 @@ class Process:
 
     start: int | None = None  # Clock ticks since boot. With the pid, this is its identity.
     terminal = False
+    may_save = False  # It catches a signal that asks for a checkpoint, and is no forked worker with a copied handler.
     exiting = False  # Its fds are gone, and the kernel may still be releasing what they held.
     program: str | None = None
     devices: frozenset[str] = frozenset()
     job: int | None = None  # SLURM_JOB_ID in its environment.
+    job_uid: int | None = None  # SLURM_JOB_UID.
     cluster: str | None = None
     multiplexer: int | None = None  # The tmux or screen server that its environment names.
     unseen = ""  # What could not be read, and why.
@@ -65,6 +69,7 @@ class Stat:
         self.cpu_ticks = int(fields[11]) + int(fields[12])
         self.dead = self.state in "ZX" and int(fields[17]) <= 1
         self.start = int(fields[19])
+        self.may_save = bool(int(fields[31]) & CHECKPOINT_SIGNALS) and not self.flags & PF_FORKNOEXEC
 
 
 def now() -> float:

@@ -63,3 +63,23 @@ def test_a_long_grace_changes_no_exit_code_or_job_state(boot):
     cluster.kill(cluster.pid("leak"))
     cluster.wait_state("idle")
     assert cluster.job_state(1) == "CANCELLED"
+
+
+PAUSING_TRAINER = """
+import fcntl, os, signal, time
+def save(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(2)
+    open("saved", "w")
+    os._exit(0)
+fcntl.flock(os.open("/dev/nvidia0", os.O_RDWR), fcntl.LOCK_SH)
+signal.signal(signal.SIGUSR1, save)
+open("ready", "w")
+time.sleep(900)
+"""
+
+
+def test_a_save_that_pauses_survives_a_signal_that_only_the_batch_script_saw(cluster):
+    cluster.write("train.py", PAUSING_TRAINER)
+    cluster.complete("python3 train.py & await ready; kill -USR1 $!")
+    assert cluster.exists("saved")
