@@ -42,7 +42,11 @@ def test_a_trainer_saves_after_scancel_has_killed_its_wrapper(either, script):
         (f"srun bash -c '{TRAIN} SIGUSR1; echo done'; sleep 900", "--signal USR1"),
         (f"trap 'kill -USR1 $!' USR1; {TRAIN} SIGUSR1 & wait", "--signal USR1 --batch"),
         (f"trap 'kill -USR1 $!' USR1; {TRAIN} SIGUSR1 & wait; echo done", "--signal USR1 --batch"),
-        (f"trap 'kill -USR1 $!' USR1; srun {TRAIN} SIGUSR1 --shrugs-off & wait", "--signal USR1 --batch"),
+        # The job's end sends the step SIGTERM, so the trap has to see the save begin.
+        (
+            f"trap 'kill -USR1 $!; await shard0.pt' USR1; srun {TRAIN} SIGUSR1 --shrugs-off & wait",
+            "--signal USR1 --batch",
+        ),
     ],
     ids=["srun", "trap", "trap-and-go-on", "trap-and-srun"],
 )
@@ -81,10 +85,13 @@ def test_a_trainer_saves_on_the_warning_before_the_time_limit(either):
 
 @pytest.mark.parametrize("launcher", ["", "srun"], ids=["batch", "srun"])
 def test_a_log_that_xz_is_still_compressing_is_whole(either, launcher):
-    lines = 600_000
-    either.write("job.sh", f"seq {lines} > >(echo $BASHPID >xz.pid; exec xz -9e >log.xz 2>/dev/null)\n")
+    """With threads, xz takes in all of its input at once, and compresses it after the task has gone."""
+    lines = 200_000
+    log = "echo $BASHPID >xz.pid; exec xz -6e -T2 >log.xz 2>/dev/null"
+    either.write("job.sh", f"seq {lines} > >({log}); xz -t log.xz || touch unfinished\n")
     either.wait_gone(either.submit(f"{launcher} bash job.sh"))
     either.wait_dead(either.pid("xz"))
+    assert either.exists("unfinished")
     assert lzma.decompress((either.home / "log.xz").read_bytes()).split()[-1] == b"%d" % lines
 
 
