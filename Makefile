@@ -11,7 +11,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 PRIVATE = unshare --pid --fork --kill-child --mount-proc tini -g -- env PYTHONPATH=tests:. $(VENV)/bin/python
 PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
 
-.PHONY: help install demo test lint test-real test-slurms bench compare soak
+.PHONY: help install demo test lint test-real test-slurms bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -43,17 +43,9 @@ test-real: ## Test with real PyTorch, torchrun, Jupyter and tmux
 
 test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 	@tests/setup $(VENV) build roots
-	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/unit $(ARGS)"
-	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/unit $(ARGS)"
+	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
+	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
 
-bench: ## Measure what gpuleash costs, as ratios
+bench: ## Measure the cost, compare with cgroup tracking and the usual scripts, and soak. ARGS=--help for parts
 	@tests/setup $(VENV) build headers lab
-	@$(PRIVATE) -m benchmarks.speed $(ARGS)
-
-compare: ## Print the table that compares gpuleash with cgroup tracking and the usual scripts
-	@tests/setup $(VENV) build headers lab
-	@$(PRIVATE) -m benchmarks.compare $(ARGS)
-
-soak: ## Run 1,000 mixed jobs with random leaks, cancels, requeues and slurmd restarts
-	@tests/setup $(VENV) build headers lab
-	@$(PRIVATE) -m benchmarks.soak $(ARGS)
+	@$(PRIVATE) -m benchmarks $(ARGS)

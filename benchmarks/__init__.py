@@ -1,0 +1,1 @@
+"""Measurements on the lab's real clusters. docs/performance.md has the figures."""

@@ -1,0 +1,165 @@
+"""What gpuleash costs. Each figure is a median, measured in turn with its baseline."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lab.cluster import Cluster, has_cgroup_v1
+from lab.product import Product
+
+STOPWATCH = Path(__file__).with_name("stopwatch.py").read_text()
+CROWD = """
+import os, sys
+fds = [(os.POSIX_SPAWN_DUP2, 0, fd) for fd in range(3, 100)]
+for _ in range(int(sys.argv[1])):
+    os.posix_spawn("/bin/sleep", ["sleep", "900"], {}, file_actions=fds)
+open("crowd", "w")
+os.wait()
+"""
+HOOK_MIB = 40
+
+
+class Row(NamedTuple):
+    name: str
+    ours: float
+    baseline: float
+    limit: float
+    unit: str = "x"  # Or "s", for a difference, or "MiB".
+
+    @property
+    def figure(self) -> float:
+        return {"x": self.ours / self.baseline, "s": self.ours - self.baseline, "MiB": self.ours}[self.unit]
+
+    def __str__(self) -> str:
+        times = "" if self.unit == "MiB" else f"{self.ours * 1000:,.0f} ms against {self.baseline * 1000:,.0f} ms"
+        unit = "\N{MULTIPLICATION SIGN}" if self.unit == "x" else f" {self.unit}"
+        missed = " MISSED" * (self.figure > self.limit)
+        return f"| {self.name} | {self.figure:.3g}{unit}{missed} | {self.limit:g}{unit} | {times} |"
+
+
+def in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    return [statistics.median(runs) for runs in zip(*([measure() for measure in measures] for _ in range(rounds)))]
+
+
+def stopwatch(cluster: Cluster, rounds: int, *commands: str, user: str = "root", job: int = 9999) -> list[list[float]]:
+    """The Epilog runs as slurmd would run it for `job`."""
+    quoted = " ".join(f"'{command}'" for command in commands)
+    env = {"SLURM_JOB_ID": job, "SLURMD_NODENAME": "node1", "SLURM_SCRIPT_CONTEXT": "epilog_slurmd"}
+    script = f'python3 -IS -c "$CODE" {rounds} {quoted}'
+    done = cluster.start(script, user, CODE=STOPWATCH, **env if user == "root" else {}).wait(600)
+    assert done.code == 0, done.err
+    return json.loads(done.out)
+
+
+def add_crowd(cluster: Cluster, size: int) -> None:
+    """A live job of `size` processes with 100 fds each."""
+    cluster.submit(f'python3 -c "$CROWD" {size}', CROWD=CROWD)
+    cluster.wait_file("crowd")
+
+
+def quiet_epilog(product: Product) -> Iterator[Row]:
+    with Cluster(product, "") as cluster:
+        (ours, _), (bare, _) = stopwatch(cluster, 100, f"{cluster.hooks}/epilog", "/usr/bin/python3 -IS -c pass")
+        assert not cluster.log()
+        yield Row("Clean Epilog, quiet node, against `python3 -IS -c pass`", ours, bare, 3)
+
+
+def busy_epilog(product: Product) -> Iterator[Row]:
+    with Cluster(product, "") as small, Cluster(product, "") as large:
+        add_crowd(small, 300)
+        add_crowd(large, 3000)
+        epilog = f"{large.hooks}/epilog"
+        (ours, mib), (fuser, _) = stopwatch(large, 9, epilog, "fuser /dev/nvidia0")
+        yield Row("Clean Epilog beside 3,000 processes with 100 fds each, against `fuser`", ours, fuser, 0.1)
+        many, few = in_turn(5, lambda: stopwatch(large, 5, epilog)[0][0], lambda: stopwatch(small, 5, epilog)[0][0])
+        yield Row("Clean Epilog beside 3,000 processes, against 300", many, few, 12)
+        yield Row("Its peak memory beside 3,000", mib, 1, HOOK_MIB, "MiB")
+        assert not large.log()
+
+
+def clean_step(product: Product) -> Iterator[Row]:
+    with Cluster(product, "") as leashed, Cluster(product, leash=False) as plain:
+
+        def steps(cluster: Cluster) -> Callable[[], float]:
+            job = cluster.allocate()
+            cluster.ok(f"srun --jobid={job} true")
+            return lambda: stopwatch(cluster, 10, f"srun --jobid={job} true", user="ana")[0][0]
+
+        yield Row(
+            "A clean `srun true` in an allocation, against no shim", *in_turn(15, steps(leashed), steps(plain)), 1.5
+        )
+
+
+def short_jobs(product: Product) -> Iterator[Row]:
+    def jobs(leash: bool, script: str) -> Callable[[], float]:
+        def measure() -> float:
+            with Cluster(product, "", leash=leash) as cluster:
+                began = time.perf_counter()
+                cluster.start(f"set -e; {script}; while squeue -h | grep -q .; do sleep 0.05; done").wait(900)
+                seconds = time.perf_counter() - began
+                assert cluster.ok("squeue -h -t all -o %T").split() == ["COMPLETED"] * 200
+                return seconds
+
+        return measure
+
+    for how, script in {
+        "queued by `sbatch` for 4 GPUs": "for i in $(seq 200); do sbatch -Q --gres=gpu:1 --wrap true; done",
+        "queued by `sbatch` for 64 CPUs": "for i in $(seq 200); do sbatch -Q --wrap true; done",
+    }.items():
+        times = in_turn(3, jobs(True, script), jobs(False, script))
+        yield Row(f"200 jobs of `true`, {how}, against no gpuleash", *times, 1.3)
+
+
+def crashed_rank(product: Product) -> Iterator[Row]:
+    if not has_cgroup_v1():
+        print("| From a crashed rank to a free GPU | not measured: no cgroup v1 freezer | | |")
+        return
+
+    def crash(cluster: Cluster) -> float:
+        cluster.ok("rm -f rank.pid")
+        job = cluster.submit("srun hold rank --attached --workers 126")
+        rank = cluster.pid("rank")
+        with cluster.path("/dev/nvidia0").open("rb") as device:
+            began = float(cluster.ok(f"echo $EPOCHREALTIME; kill -KILL {rank}", "root"))
+            fcntl.flock(device, fcntl.LOCK_EX)
+            seconds = time.time() - began
+        cluster.wait_gone(job)
+        return seconds
+
+    cgroup = {"ProctrackType": "proctrack/cgroup"}
+    with Cluster(product, "") as leashed, Cluster(product, slurm=cgroup, leash=False) as tracked:
+        times = in_turn(7, lambda: crash(leashed), lambda: crash(tracked))
+        yield Row("From a crashed rank to a free GPU, 126 workers, later than proctrack/cgroup by", *times, 1, "s")
+
+
+def leftovers(product: Product) -> Iterator[Row]:
+    peaks = []
+    with Cluster(product, "", {"Epilog": None}) as cluster:
+
+        def sweep(count: int) -> float:
+            job = cluster.complete(f"hold leak --workers {count - 1}")
+            ((seconds, mib),) = stopwatch(cluster, 1, f"{cluster.hooks}/epilog", job=job)
+            assert not cluster.pinned()
+            peaks.append(mib)
+            return seconds
+
+        yield Row(
+            "An Epilog that ends 1,260 leftovers, against 126", *in_turn(5, lambda: sweep(1260), lambda: sweep(126)), 12
+        )
+        yield Row("Its peak memory with 1,260", max(peaks), 1, HOOK_MIB, "MiB")
+
+
+def report(product: Product, only: str) -> bool:
+    print("\n| Measure | Figure | Limit | Times |\n|---|---|---|---|", flush=True)
+    passed = True
+    for measure in (quiet_epilog, busy_epilog, clean_step, short_jobs, crashed_rank, leftovers):
+        for row in measure(product) if only in measure.__name__ else ():
+            print(row, flush=True)
+            passed &= row.figure <= row.limit
+    return passed
