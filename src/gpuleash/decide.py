@@ -92,7 +92,7 @@ def _untouchable(process: Process, above: list[Process], step: Step | None, snap
     if process.pid == 1 or process.pid in snapshot.own or any(p.pid == snapshot.sweeper for p in (process, *above)):
         return "system"
     if process.uid == 0:
-        nearest = next((p for p in (process, *above) if p.uid == 0 and _program(p) in SLURM_PROGRAMS), None)
+        nearest = next((p for p in (process, *above) if p.uid == 0 and p.program_name in SLURM_PROGRAMS), None)
         # Under slurmstepd, root's processes are Slurm's helpers, unless the step itself is root's.
         if nearest and (nearest is process or not (is_stepd(nearest) and step and step.uid == 0)):
             return "system"
@@ -101,10 +101,6 @@ def _untouchable(process: Process, above: list[Process], step: Step | None, snap
     if not step and above and not accounts.is_ordinary(above[0].uid, snapshot.uid_min):
         return "mps-server" if above[0].name == "nvidia-cuda-mps" else None
     return None
-
-
-def _program(process: Process) -> str:
-    return process.program.rpartition("/")[2] if process.program else process.name
 
 
 def _of_step(

@@ -26,8 +26,7 @@ EXAMINED = (
 
 def is_multiplexer(process: Process) -> bool:
     """tmux or screen. Whoever fakes this only keeps their own processes."""
-    program = (process.program or process.name).rpartition("/")[2].lower()
-    return program.replace(":", "-").partition("-")[0] in ("tmux", "screen")
+    return process.program_name.lower().replace(":", "-").partition("-")[0] in ("tmux", "screen")
 
 
 class Observer:

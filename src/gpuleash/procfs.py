@@ -48,6 +48,11 @@ class Process:
         return self.zombie and self.threads <= 1
 
     @property
+    def program_name(self) -> str:
+        """Debian's slurmstepd is a link to slurmstepd-wlm."""
+        return self.program.rpartition("/")[2].partition("-wlm")[0] if self.program else self.name
+
+    @property
     def key(self) -> tuple[int, int]:
         return self.pid, self.start or 0
 

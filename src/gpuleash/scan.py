@@ -19,8 +19,7 @@ FORKS_UNDER_WAY = 16  # A fork takes its pid before it shows in /proc.
 
 def is_stepd(process: Process) -> bool:
     """A user can give a process this name, but not this real uid."""
-    program = process.program.rpartition("/")[2] if process.program else process.name
-    return process.uid == 0 and program == "slurmstepd"
+    return process.uid == 0 and process.program_name == "slurmstepd"
 
 
 class Scan:
