@@ -85,7 +85,9 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(data)
         options = ["-q", "--invalidation-mode", "unchecked-hash", "-d", str(destination), scratch]
-        done = subprocess.run([python, "-IS", "-m", "compileall", *options], capture_output=True, text=True)
+        # Before 3.11 a set's order in a .pyc follows the hash seed, and every install would differ. -I ignores it.
+        command, env = [python, "-sS", "-m", "compileall", *options], {"PYTHONHASHSEED": "0"}
+        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
         return {path.relative_to(scratch): path.read_bytes() for path in sorted(Path(scratch).rglob("*.pyc"))}
