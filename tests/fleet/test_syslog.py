@@ -69,4 +69,4 @@ def test_a_syslog_daemon_that_stopped_reading_holds_up_no_job(cluster, syslog):
         assert not cluster.pinned()
         assert [event["outcome"] for event in cluster.log("leak")] == ["ended"]
         assert "cannot write syslog: it hangs" in [event["message"] for event in cluster.log("notice")]
-        assert cluster.state() == "idle"
+        assert cluster.reason() == "none"

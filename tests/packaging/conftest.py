@@ -63,8 +63,9 @@ class Admin:
         return self.cluster.exists(f"{name}.free") and not self.cluster.alive(self.cluster.pid(f"{name}-job"))
 
     def slurm_works(self):
+        """By the drain reason: sinfo on 24.11 can show the state of a moment ago."""
         job = self.cluster.run_empty_job()
-        return (self.cluster.job_state(job), self.cluster.state()) == ("COMPLETED", "idle")
+        return (self.cluster.job_state(job), self.cluster.reason()) == ("COMPLETED", "none")
 
     def added_files(self):
         """What is new under /usr and /opt, with gpuleash in its path."""

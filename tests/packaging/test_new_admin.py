@@ -36,9 +36,9 @@ def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone,
     for name in ("stock", "stock-job"):
         cluster.kill(cluster.pid(name))
 
-    def make_install(version):
+    def make_install(version, options=""):
         offline = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_CONFIG_FILE=/dev/null"
-        done = cluster.start(f"umask 077; {offline} make -C {clone(version)} install", "root").wait(600)
+        done = cluster.start(f"umask 077; {offline} make -C {clone(version)} install {options}", "root").wait(600)
         assert done.code == 0, done.err
         assert admin.ok("gpuleash --version") == f"gpuleash {version}"
         return done.out
@@ -50,7 +50,8 @@ def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone,
 
     job = cluster.submit("srun sh -c 'hold running; await go'")
     cluster.pid("running")
-    make_install("1.0")
+    admin.ok("mkdir -p /opt/slurm/include; cp -r /usr/include/slurm /opt/slurm/include")
+    make_install("1.0", 'ARGS="--slurm-include /opt/slurm/include"')
     assert cluster.untouched("running")
     cluster.write("go", "")
     cluster.wait_gone(job)

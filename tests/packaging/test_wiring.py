@@ -54,7 +54,7 @@ def test_the_sites_scripts_still_run_and_find_the_gpu_free(boot, product, wire):
 def test_the_sites_scripts_work_on_a_node_that_lacks_gpuleash(boot):
     cluster = with_own_scripts(boot, "/nowhere")
     cluster.run_empty_job()
-    assert (cluster.state(), cluster.read("/run/site").split()) == ("idle", ["prolog_slurmd", "epilog_slurmd"])
+    assert (cluster.reason(), cluster.read("/run/site").split()) == ("none", ["prolog_slurmd", "epilog_slurmd"])
 
 
 def test_the_sites_prolog_passes_on_the_refusal_of_a_job(boot):
