@@ -11,7 +11,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 PRIVATE = unshare --pid --fork --kill-child --mount-proc tini -g -- env PYTHONPATH=tests:. $(VENV)/bin/python
 PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
 
-.PHONY: help install demo test lint test-real test-slurms bench
+.PHONY: help install demo test lint test-real test-slurms deb rpm bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -45,6 +45,12 @@ test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 	@tests/setup $(VENV) build roots
 	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
 	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
+
+deb: ## Build a .deb for this machine's Slurm
+rpm: ## Build an .rpm for this machine's Slurm
+deb rpm:
+	@tests/setup $(VENV) build headers lab
+	@$(VENV)/bin/python packaging/build.py $@ $(ARGS)
 
 bench: ## Measure the cost, compare with cgroup tracking and the usual scripts, and soak. ARGS=--help for parts
 	@tests/setup $(VENV) build headers lab
