@@ -33,7 +33,7 @@ class Process:
 
     start: int | None = None  # Clock ticks since boot. With the pid, this is its identity.
     terminal = False
-    may_save = False  # It catches a signal that asks for a checkpoint, and is no forked worker with a copied handler.
+    may_save = False  # It is a program that a signal could have asked for a checkpoint.
     exiting = False  # Its fds are gone, and the kernel may still be releasing what they held.
     program: str | None = None
     devices: frozenset[str] = frozenset()
@@ -74,7 +74,9 @@ class Stat:
         self.cpu_ticks = int(fields[11]) + int(fields[12])
         self.dead = self.state in "ZX" and int(fields[17]) <= 1
         self.start = int(fields[19])
-        self.may_save = bool(int(fields[31]) & CHECKPOINT_SIGNALS) and not self.flags & PF_FORKNOEXEC
+        # A forked worker only has a copy of its trainer's handlers, and a trainer may drop its own as it saves.
+        catches, detached = int(fields[31]) & CHECKPOINT_SIGNALS, fields[2] == fields[3]
+        self.may_save = bool(catches or not detached) and not self.flags & PF_FORKNOEXEC
 
 
 def now() -> float:
