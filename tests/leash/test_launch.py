@@ -104,6 +104,22 @@ def test_handlers_the_mask_and_fds_are_as_before(node, program, leave):
     assert node.ok(program(holder)) == "True"
 
 
+def test_the_handler_is_restored_while_another_thread_is_in_a_block(node, program):
+    holder = """
+        def other():
+            with leash.launch(["sleep", "900"]):
+                note("entered")
+                await_file("finish")
+
+        with leash.launch(["true"]):
+            threading.Thread(target=other).start()
+            await_file("entered")
+        print(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+        note("finish")
+    """
+    assert node.ok(program(holder)) == "True"
+
+
 def test_a_handler_that_the_block_sets_stays(node, program):
     holder = """
         with leash.launch(["true"]):

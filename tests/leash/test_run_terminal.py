@@ -45,6 +45,18 @@ def test_ctrl_c_cuts_the_grace_short(node, terminal):
     terminal.expect("status=130.")
 
 
+def test_ctrl_c_ends_a_loop_that_waits_for_a_killed_run(node, terminal):
+    node.write("train", "echo >>tries; hold left --stubborn; pkill -KILL -x gpuleash")
+    node.write("retry", "for try in 1 2 3; do gpuleash run --grace 600 -- sh train; done")
+    terminal.type("bash retry\n")
+    terminal.expect("an earlier run, which was killed")
+    terminal.type("\x03")
+    terminal.expect("$ ")
+    terminal.type('echo "status=$?."\n')
+    terminal.expect("status=130.")
+    assert node.read("tries") == "\n"
+
+
 def test_ctrl_z_stops_the_command_and_fg_continues_it(node, terminal):
     terminal.type("""gpuleash run -- sh -c 'echo $$ >command.pid; read word; echo "got $word"; exit 4'\n""")
     command = node.pid("command")

@@ -10,7 +10,8 @@ from lab.waiting import until
 
 # The worker ignores SIGTERM, and ends up blocked on a pipe that its own copy of the read end keeps open.
 RANK = """
-    import multiprocessing
+    import multiprocessing, warnings
+    warnings.filterwarnings("ignore", ".*multi-threaded")
     way, method, *quirks = sys.argv[1:]
 
     def own_init(worker_id):
@@ -29,8 +30,8 @@ RANK = """
         if "holds-gil" in quirks:
             import ctypes
             ctypes.PyDLL(None).sleep(900)
-        while True:
-            writer.send_bytes(bytes(1 << 16))
+        while True:  # Small writes fail with EINTR, which Python 3.13.0 needs to run a handler in a thread's fork.
+            writer.send_bytes(bytes(1000))
 
     def start():
         context = multiprocessing.get_context("fork" if method == "os.fork" else method)
@@ -114,8 +115,7 @@ def test_a_worker_that_never_lets_go_of_the_gil_dies_too(node, program, way, met
 def test_the_worker_of_a_rank_that_is_pid_1_lives(node, program, way, method):
     running = node.start(f"unshare -pf --mount-proc {program(RANK)} {way} {method} thread", "root")
     assert node.pid("rank") == 1
-    node.ok("pkill -URG python", "root")
-    node.wait_file("worker.answers")
+    until(lambda: node.run("pkill -URG python", "root") and node.exists("worker.answers"), "the worker to answer")
     assert node.pinned()
     assert running.err == ""
 

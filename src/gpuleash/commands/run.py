@@ -47,6 +47,9 @@ def main(args: argparse.Namespace) -> int:
     program = printable(decode(command[0]))
     try:
         outcome = foreground.run(command, *timing.choose(args.grace, args.kill_wait))
+    except KeyboardInterrupt:  # Before the command began.
+        foreground.die_of(signal.SIGINT)
+        raise
     except foreground.CannotExecute as error:
         code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE
         raise Refusal(f"cannot run '{program}': {error.strerror}", code) from None

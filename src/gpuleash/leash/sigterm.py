@@ -1,4 +1,4 @@
-"""One SIGTERM handler for all the `launch` blocks that are open, in front of the handler that was there."""
+"""One SIGTERM handler for all the main thread's open `launch` blocks, in front of the handler that was there."""
 
 from __future__ import annotations
 
@@ -37,10 +37,12 @@ class _Handler:
 
 def enter(block: Block) -> None:
     """Only the main thread can set a handler. Without one, the keeper acts when this process is gone."""
+    if not _in_main_thread():
+        return
     _open.append(block)
     earlier = signal.getsignal(signal.SIGTERM)
     # None is a handler that C code set, which could be neither called nor put back.
-    if _in_main_thread() and earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, _Handler):
+    if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, _Handler):
         signal.signal(signal.SIGTERM, _Handler(earlier))
 
 
