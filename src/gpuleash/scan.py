@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 MOST_ROUNDS = 64
 WIDEST_WINDOW = 4096  # Past this many new pids, listing /proc again is cheaper than trying each.
 FORKS_UNDER_WAY = 16  # A fork takes its pid before it shows in /proc.
+MOST_SINGLE_READS = 64  # Past this many, a live step's processes are mostly orphans or only children.
 
 
 def is_stepd(process: Process) -> bool:
@@ -43,6 +44,7 @@ class Scan:
         self._newest = 0
         self._accounted: set[int] = set()
         self._expanded: set[int] = set()
+        self._read_singly: dict[int, int] = {}  # By step.
         self.found: dict[int, Process] = {}
         self.tree: dict[int, Process] = {}  # What was found, with its ancestors.
         self.fresh: set[int] = set()  # Pids that may have changed hands since the pass before.
@@ -57,7 +59,7 @@ class Scan:
         """
         earlier = list(self.found)
         self.found, self.tree, self.fresh = {}, {}, set()
-        self._accounted, self._expanded, self.denied = set(), set(), 0
+        self._accounted, self._expanded, self._read_singly, self.denied = set(), set(), {}, 0
         for pid in earlier:
             self._sort(pid)
         for round_ in range(MOST_ROUNDS):
@@ -90,6 +92,8 @@ class Scan:
             step = self._steps.get(step_id(mark))
             if not step and not (self._is_stranger and self._is_stranger(os.stat(f"/proc/{pid}").st_uid)):
                 return False
+            if step and self._goes_by_mark_alone(step) and os.stat(f"/proc/{pid}").st_uid == step.uid:
+                return False
             process = procfs.process(pid)
             if process is None or process.dead:
                 return True
@@ -118,6 +122,13 @@ class Scan:
             if stepd or (step and step_id(procfs.mark_of(process.ppid) or 0) == step.id):
                 self._accounted.update(procfs.children(process.ppid))
         return sought
+
+    def _goes_by_mark_alone(self, step: Step) -> bool:
+        """Finding a parent costs several times what the mark did, and pays only if it has many children."""
+        if step.id in self._sought:
+            return False
+        self._read_singly[step.id] = self._read_singly.get(step.id, 0) + 1
+        return self._read_singly[step.id] > MOST_SINGLE_READS
 
     def _stepd_above(self, process: Process) -> Process | None:
         child, passed = process, {process.pid}
