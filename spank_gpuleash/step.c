@@ -207,10 +207,14 @@ static void end_step(void)
 	step.ended = now_ms();
 	wait_ms = affordable_wait_ms();
 	/* An interactive step's record stays: it shows that its job may be using a shared tmux server. */
-	if (!step.interactive && left_nothing(mark_of(0), MARK_TASK_BITS))
+	if (!step.interactive && left_nothing(mark_of(0), MARK_TASK_BITS)) {
 		record_remove(&step);
-	else if (record_write(&step), !step.keep)
-		done = hook_start(epilog, "after-step", &step, -1, wait_ms, watch_lines_fd());
+	} else {
+		record_write(&step);
+		if (!step.keep || step.number == SLURM_BATCH_SCRIPT)
+			done = hook_start(epilog, step.keep ? "after-batch" : "after-step", &step, -1, wait_ms,
+					  watch_lines_fd());
+	}
 	watch_unlock();
 	hook_wait(done, step.ended + wait_ms);
 	watch_lock(); /* Passes on the hook's line while the step's stderr is still open. */

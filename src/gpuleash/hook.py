@@ -99,8 +99,13 @@ def _run(moment: Moment, allow: Allow) -> int:
     if not understood or (clean and not (chosen.metrics_file and not os.path.lexists(chosen.metrics_file))):
         observer.tidy(swept=understood)
         return 0
-    from gpuleash import sweep
+    if moment.name == moments.AFTER_BATCH:
+        from gpuleash import judge, tell
 
+        if chosen.mode == "enforce":
+            tell.warn_of_job_end(judge.Judge(observer, lambda notice: None).first_verdicts(), chosen.grace_seconds)
+        return 0
+    from gpuleash import sweep
     return REFUSE_JOB if sweep.Sweep(observer, allow).run().blocks_job else 0
 
 

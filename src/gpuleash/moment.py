@@ -4,9 +4,10 @@ from __future__ import annotations
 
 PROLOG, EPILOG = "prolog", "epilog"
 BEFORE_STEP, AFTER_STEP, AFTER_TASK, STEP_KILLED = "before-step", "after-step", "after-task", "step-killed"
+AFTER_BATCH = "after-batch"  # It ends nothing. It is the last chance to write to the job's output.
 HEALTH, REAP, STATUS = "health", "reap", "status"
 
-OF_ONE_STEP = (AFTER_STEP, AFTER_TASK, STEP_KILLED)
+OF_ONE_STEP = (AFTER_STEP, AFTER_TASK, AFTER_BATCH, STEP_KILLED)
 MAY_ASK_ABOUT_JOBS = (PROLOG, HEALTH, REAP, STATUS)
 MAY_DRAIN = (PROLOG, EPILOG, HEALTH)
 COMMANDS = (HEALTH, REAP, STATUS)

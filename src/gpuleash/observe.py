@@ -38,8 +38,8 @@ class Observer:
         self.claims = Claims(shared=moment.only_uid is None and not moment.dry_run)
         self._find_live_steps()
         self.sought = {step.id for step in recorded.steps.values() if self._seeks(step)}
-        looks_at_strangers = moment.name not in (moments.AFTER_STEP, moments.AFTER_TASK, moments.BEFORE_STEP)
-        is_stranger = self._is_stranger if looks_at_strangers else None
+        by_mark_alone = (moments.BEFORE_STEP, moments.AFTER_STEP, moments.AFTER_TASK, moments.AFTER_BATCH)
+        is_stranger = None if moment.name in by_mark_alone else self._is_stranger
         self.scan = Scan(recorded.steps, self.sought, is_stranger, everything=moment.name == moments.STATUS)
         self._live_jobs = frozenset(recorded.steps[step].job for step in snapshot.live)
         self._examined: dict[int, tuple[float, Process]] = {}

@@ -39,5 +39,19 @@ def tell(verdicts: Sequence[Verdict], claims: Claims, task: int | None, seconds_
             f"{count} that {name} left behind{where} will be ended, "
             f"after up to {max(1, round(seconds_left))} s more to finish. {HOW_TO_KEEP}"
         )
+    _say(line)
+
+
+def warn_of_job_end(verdicts: Sequence[Verdict], grace: float) -> None:
+    """A batch script's leftovers are ended by the Epilog, when the job's output is closed."""
+    if holders := [v for v in verdicts if v.reason == "kept-for-job" and v.process.devices]:
+        devices = frozenset().union(*(verdict.process.devices for verdict in holders))
+        _say(
+            f"{processes(len(holders))} that the script of job {holders[0].job} left behind ({label(devices)}) "
+            f"will be ended with the job, after up to {grace:g} s to finish. For longer, make the script wait for them."
+        )
+
+
+def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # The step may be gone.
         os.write(1, f"gpuleash: {line}\n".encode())

@@ -16,6 +16,14 @@ def test_the_line_comes_before_the_step_ends_even_if_the_leftover_is_still_worki
     assert "gpuleash: 1 process that step 1.0 left behind (GPU 0) will be ended, after up to" in done.err
 
 
+@pytest.mark.parametrize("mode", ["enforce", "audit"])
+def test_a_batch_scripts_leftovers_get_a_line_in_its_output_if_they_will_be_ended(boot, mode):
+    cluster = boot(f"Mode={mode} GraceSeconds=2")
+    cluster.complete("hold leak --workers 1; hold helper --gpu none")
+    line = "gpuleash: 2 processes that the script of job 1 left behind (GPU 0) will be ended with the job"
+    assert cluster.read("slurm-1.out").count(line) == (mode == "enforce")
+
+
 def test_a_clean_step_is_as_it_was(cluster):
     done = cluster.run("srun -Q bash -ec 'ulimit -x unlimited; ls /proc/$$/fd; echo oops >&2; exit 3'")
     assert (done.code, done.out.split()) == (3, ["0", "1", "2"])
