@@ -106,6 +106,7 @@ def _run(moment: Moment, allow: Allow) -> int:
             tell.warn_of_job_end(judge.Judge(observer, lambda notice: None).first_verdicts(), chosen.grace_seconds)
         return 0
     from gpuleash import sweep
+
     return REFUSE_JOB if sweep.Sweep(observer, allow).run().blocks_job else 0
 
 
