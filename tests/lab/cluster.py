@@ -91,11 +91,12 @@ class Cluster(Node):
             text += f"NodeName={each.name} NodeAddr=127.0.0.{number} Port={6817 + number} CPUs=64 Gres=gpu:{GPUS}\n"
         node.write("/etc/slurm/slurm.conf", f"{text}PartitionName=gpu Nodes=ALL Default=YES State=UP\n{lines}\n")
         node.write("/etc/slurm/gres.conf", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]\n")
-        if keys["ProctrackType"] == "proctrack/cgroup":
-            node.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+        # Left to choose, slurmd fails where it finds no cgroups, and asks the host's systemd where it finds v2.
+        tracks = keys["ProctrackType"] == "proctrack/cgroup"
+        plugin = "cgroup/v1" if tracks or slurm_release() < (24, 5) else "disabled"
+        node.write("/etc/slurm/cgroup.conf", f"CgroupPlugin={plugin}\n")
+        if tracks:
             self._give_own_freezer(node)
-        elif slurm_release() >= (24, 5):
-            node.write("/etc/slurm/cgroup.conf", "CgroupPlugin=disabled\n")
         if self.prefix:
             node.write("/etc/slurm/plugstack.conf", f"include {self.prefix}/share/gpuleash/plugstack.conf\n")
             node.configure(settings)
