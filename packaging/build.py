@@ -22,8 +22,9 @@ CHECKOUT = HERE.parent
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(CHECKOUT / "src"))
 
-from gpuleash import __version__  # noqa: E402
 from gpuleash.installation import InstallError, runtime, shim  # noqa: E402
+
+from gpuleash import __version__  # noqa: E402
 
 CODE = "/usr/lib/gpuleash/python"
 DOCS = "/usr/share/doc/gpuleash"

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 
-from gpuleash import moment as moments
-from gpuleash import procfs, records, settings, watchdog
-from gpuleash.moment import Moment
-from gpuleash.observe import Observer
-from gpuleash.records import Job, Records
+from gpuleash import moments, settings
+from gpuleash.moments import Moment
+from gpuleash.node import deadline, proc, state
+from gpuleash.node.state import Job, Records
+from gpuleash.observe.observer import Observer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from gpuleash.watchdog import Allow
+    from gpuleash.node.deadline import Allow
 
 REFUSE_JOB = 3  # The one exit code that the prolog script passes on to Slurm.
 SETTINGS = "settings"  # The shim only wants the settings read.
@@ -32,10 +32,10 @@ MOMENTS = {
 def main(script: str, arguments: list[str]) -> int:
     context = os.environ.get("SLURM_SCRIPT_CONTEXT")
     if script not in MOMENTS or not context or os.geteuid() != 0 or "--dry-run" in arguments:
-        from gpuleash import by_hand
+        from gpuleash.cli import scripts
 
-        return by_hand.main(script, arguments)
-    code = watchdog.run(lambda allow: _guarded(script, context, allow))
+        return scripts.main(script, arguments)
+    code = deadline.run(lambda allow: _guarded(script, context, allow))
     if code is None:
         _complain(f"the {script} was killed or passed its deadline, and gave up")
     return code or 0
@@ -47,6 +47,8 @@ def _guarded(script: str, context: str, allow: Allow) -> int:
         if context not in MOMENTS[script]:
             _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
             return 0
+        if context.endswith("_slurmd"):
+            state.note_run(script)
         return _run(_moment(MOMENTS[script][context]), allow)
     except Exception:
         import traceback
@@ -64,7 +66,7 @@ def _silence(*fds: int) -> None:
 
 def _moment(name: str) -> Moment:
     env = os.environ
-    moment = Moment(name, job=int(env["SLURM_JOB_ID"]), node=env.get("SLURMD_NODENAME", ""), time=procfs.now())
+    moment = Moment(name, job=int(env["SLURM_JOB_ID"]), node=env.get("SLURMD_NODENAME", ""), time=proc.now())
     moment.cluster, moment.gpus = env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_JOB_GPUS", "")
     if name in moments.OF_ONE_STEP:
         step, task, gentle, time, limit = map(int, env["GPULEASH_STEP"].split()[:5])
@@ -74,7 +76,7 @@ def _moment(name: str) -> Moment:
 
 
 def _run(moment: Moment, allow: Allow) -> int:
-    stamp, understood = records.settings_stamp(), True
+    stamp, understood = state.settings_stamp(), True
     try:
         chosen = settings.load()
     except settings.SettingsError as error:
@@ -83,27 +85,28 @@ def _run(moment: Moment, allow: Allow) -> int:
         _complain(f"{error}. Nothing is ended until this is fixed")
     problems = []
     try:
-        records.write_for_shim(stamp, chosen.mode, chosen.grace_seconds)
+        state.write_for_shim(stamp, chosen.mode, chosen.grace_seconds)
     except OSError as error:
-        problems.append(f"cannot write under {records.ROOT}, so new steps get no mark: {error}")
+        problems.append(f"cannot write under {state.ROOT}, so new steps get no mark: {error}")
     if chosen.mode == "off" or moment.name == SETTINGS:
         return 0
-    recorded = records.load()
+    recorded = state.load()
     recorded.problems += problems
     job = _note_job(moment, recorded)
     observer = Observer(moment, chosen, recorded)
     suspects = observer.look().suspects.values()
     clean = observer.is_clean()
     if job and (not clean or any(process.job == job.job or process.mark for process in suspects)):
-        _write(recorded, records.write_job, job)
+        _write(recorded, state.write_job, job)
     if not understood or (clean and not (chosen.metrics_file and not os.path.lexists(chosen.metrics_file))):
         observer.tidy(swept=understood)
         return 0
     if moment.name == moments.AFTER_BATCH:
-        from gpuleash import judge, tell
+        from gpuleash.observe import judge
+        from gpuleash.output import words
 
         if chosen.mode == "enforce":
-            tell.warn_of_job_end(judge.Judge(observer, lambda notice: None).first_verdicts(), chosen.grace_seconds)
+            words.warn_of_job_end(judge.Judge(observer, lambda notice: None).first_verdicts(), chosen.grace_seconds)
         return 0
     from gpuleash import sweep
 
@@ -117,7 +120,7 @@ def _note_job(moment: Moment, recorded: Records) -> Job | None:
     moment.node = moment.node or recorded.node or os.uname().nodename.partition(".")[0]
     if recorded.first_hook is None:
         recorded.first_hook = moment.time
-        _write(recorded, records.write_node, moment.time, moment.node, os.environ.get("SLURM_CONF", ""))
+        _write(recorded, state.write_node, moment.time, moment.node, os.environ.get("SLURM_CONF", ""))
     job = recorded.job(moment.job, moment.node)
     keep = os.environ.get("SPANK_GPULEASH") == "job"
     if moment.name == moments.PROLOG and keep == bool(job and job.keep):
@@ -129,7 +132,7 @@ def _note_job(moment: Moment, recorded: Records) -> Job | None:
         job.ended = moment.time
         return job
     job.keep = keep
-    _write(recorded, records.write_job, job)
+    _write(recorded, state.write_job, job)
     return None
 
 
@@ -137,7 +140,7 @@ def _write(recorded: Records, write: Callable[..., None], *arguments: object) ->
     try:
         write(*arguments)
     except OSError as error:
-        recorded.problems.append(f"cannot write under {records.ROOT}: {error}")
+        recorded.problems.append(f"cannot write under {state.ROOT}: {error}")
 
 
 def _complain(message: str) -> None:
@@ -146,9 +149,9 @@ def _complain(message: str) -> None:
     def write(allow: Allow) -> int:
         allow(5)
         _silence(1, 2)
-        from gpuleash import journal
+        from gpuleash.output import log
 
-        journal.complain(message)
+        log.complain(message)
         return 0
 
-    watchdog.run(write)
+    deadline.run(write)

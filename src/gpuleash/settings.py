@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from gpuleash import trust
+from gpuleash.node import trust
 from gpuleash.text import printable
 
 PATH = "/etc/slurm/gpuleash.conf"

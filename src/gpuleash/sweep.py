@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuleash import accounts, procfs, verify
-from gpuleash import moment as moments
-from gpuleash.claims import TERM
-from gpuleash.decide import CANNOT_SEE, END, REPORT, Verdict
-from gpuleash.describe import Entry
-from gpuleash.end import MOMENT_SECONDS, Ending, Sight, Target
-from gpuleash.journal import Event, Journal
-from gpuleash.judge import Judge
-from gpuleash.observe import Observer
-from gpuleash.procfs import Process
-from gpuleash.progress import PATIENT_SECONDS
-from gpuleash.report import Report
-from gpuleash.targets import Targets
-from gpuleash.tell import tell
+from gpuleash import moments
+from gpuleash.end import verify
+from gpuleash.end.loop import MOMENT_SECONDS, Ending, Sight, Target
+from gpuleash.end.progress import PATIENT_SECONDS
+from gpuleash.end.targets import Targets
+from gpuleash.node import accounts, proc
+from gpuleash.node.claims import TERM
+from gpuleash.node.proc import Process
+from gpuleash.observe.judge import Judge
+from gpuleash.observe.observer import Observer
+from gpuleash.output.describe import Entry
+from gpuleash.output.events import Report
+from gpuleash.output.log import Event, Journal
+from gpuleash.output.words import tell
+from gpuleash.rule.decide import CANNOT_SEE, END, REPORT, Verdict
 from gpuleash.text import processes
 
 SPARE_SECONDS = 60.0  # A sweep's deadline is GraceSeconds + KillWaitSeconds + this.
@@ -91,7 +92,7 @@ class Sweep:
         left = ending.run(self._find, self._end_seconds)
         if ending.refused:
             self._journal.notice(f"the kernel does not let gpuleash signal {processes(len(ending.refused))}")
-        outlived = {target.key for target in left if ending.outlived_kill(target, procfs.now())}
+        outlived = {target.key for target in left if ending.outlived_kill(target, proc.now())}
         return [verdict for verdict in self._verdicts if verdict.process.key in outlived]
 
     def _find(self) -> Sight:
@@ -100,7 +101,7 @@ class Sweep:
             self._take(self.judge.look_again())
         self._looks += 1
         sight = self._targets.sight(self._verdicts)
-        moment, now = self._moment, procfs.now()
+        moment, now = self._moment, proc.now()
         if (
             sight.targets
             and moment.name == moments.AFTER_STEP
@@ -114,7 +115,7 @@ class Sweep:
         return [verdict.process for verdict in self._report.condemned.values() if verdict.process.devices]
 
     def _before_signal(self, targets: Sequence[Target]) -> None:
-        from gpuleash import mps
+        from gpuleash.node import mps
 
         self._report.write_verdicts()
         self._verifier.note_before(self._holders())
@@ -140,7 +141,7 @@ class Sweep:
         proven = [verdict for verdict in survivors if verdict.row in (2, 3) and verdict.process.devices]
         if not self._acts or self._moment.name not in moments.MAY_DRAIN or not (proven or self._is_health):
             return False
-        from gpuleash import drain
+        from gpuleash.end import drain
 
         moment, controller = self._moment, self.judge.controller
         for node in {_node_of(verdict, moment.node) for verdict in proven}:

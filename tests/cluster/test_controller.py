@@ -9,7 +9,7 @@ from lab.waiting import until
 
 ASK = """
 import json, sys
-from gpuleash.controller import Controller
+from gpuleash.node.slurm import Controller
 controller = Controller(None)
 controller._has_pyslurm = sys.argv[1] == "pyslurm"
 answer = eval(sys.argv[2])

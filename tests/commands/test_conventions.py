@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from gpuleash import __version__, cli, settings
-from gpuleash.installation import manpages
+from gpuleash.cli.install import manpages
 from lab.waiting import until
 
 

@@ -138,7 +138,7 @@ def test_an_upgrade_under_a_running_job_harms_nothing_and_still_reaps(installed)
     installed.wait_gone(job)
     assert (installed.read("result"), installed.job_state(job)) == ("step 0\n", "COMPLETED")
     assert installed.next_job_finds_gpus_free()
-    assert len(installed.ok("ls /run/p/lib/gpuleash/*/launch.py").split()) == 2
+    assert len(installed.ok("ls /run/p/lib/gpuleash/*/epilog.py").split()) == 2
 
 
 def test_an_upgrade_removes_a_page_that_is_no_more_and_keeps_the_sites(node, quick):

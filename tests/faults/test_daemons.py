@@ -4,7 +4,7 @@ import pytest
 
 from lab.waiting import until
 
-SWEEPS = "pgrep -f 'launch.py [e]pilog'"
+SWEEPS = "pgrep -f '/[e]pilog.py'"
 
 
 @pytest.mark.parametrize("signal", ["TERM", "STOP"], ids=["down", "slow"])

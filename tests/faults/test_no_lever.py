@@ -7,7 +7,7 @@ import pytest
 FORGOTTEN = 9999
 MANY_FDS = """
 import ctypes, os, resource, threading, time
-from gpuleash.devices import MOST_FDS
+from gpuleash.node.gpus import MOST_FDS
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 for _ in range(1000):
     os.dup(0)

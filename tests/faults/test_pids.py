@@ -22,7 +22,9 @@ os.execvp(sys.argv[2], sys.argv[2:])
 # The leftover dies, and another process gets its pid, just after the sweep has chosen it.
 REUSE = f"""
 import os, subprocess, sys, time
-from gpuleash import cli, procfs, signals
+from gpuleash import cli
+from gpuleash.node import proc
+from gpuleash.end import signals
 send = signals.send
 def late_send(pid, *rest):
     os.kill(pid, 9)

@@ -70,7 +70,7 @@ def test_with_the_shim_alone_steps_are_still_cleaned(boot):
 
 
 def test_with_its_python_code_gone_no_job_fails(cluster):
-    (code,) = cluster.prefix.glob("lib/gpuleash/*/launch.py")
+    (code,) = cluster.prefix.glob("lib/gpuleash/*/epilog.py")
     cluster.ok(f"mount -t tmpfs lab {code.parent}", "root")
     cluster.complete("srun hold leak; srun true")
     assert cluster.untouched("leak")

@@ -10,7 +10,7 @@ from lab.waiting import until
 ENDED = 'leaks_total{outcome="ended"}'
 PROCESSES = 'leaked_processes_total{outcome="ended"}'
 COUNT_DRAINS = """
-from gpuleash import metrics
+from gpuleash.output import metrics
 for _ in range(100):
     metrics.update("/run/m.prom", [{"event": "drain"}], {})
 """

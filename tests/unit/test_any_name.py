@@ -7,8 +7,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gpuleash import procfs
-from gpuleash.examine import parse_environ
+from gpuleash.node import proc
+from gpuleash.node.examine import parse_environ
 from gpuleash.text import decode, printable
 
 RLIMIT_LOCKS = 10
@@ -23,11 +23,11 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 @example(b"")
 def test_no_name_changes_another_field(name):
     pid = os.getpid()
-    before = procfs.stat(pid)
+    before = proc.stat(pid)
     with open("/proc/self/comm", "wb", buffering=0) as comm:  # It names the first thread, whichever runs the test.
         comm.write(name + b"\0")
         try:
-            stat, process = procfs.stat(pid), procfs.process(pid)
+            stat, process = proc.stat(pid), proc.process(pid)
         finally:
             comm.write(before.name.encode())
     assert (stat.name, stat.start, stat.dead) == (decode(name), before.start, False)
@@ -38,14 +38,14 @@ def test_no_name_changes_another_field(name):
 @seeded
 @given(st.binary(), st.binary())
 def test_a_job_id_is_found_in_any_environment(before, after):
-    process = procfs.Process(2, 1, 1000, "")
+    process = proc.Process(2, 1, 1000, "")
     parse_environ(process, b"NOT_SLURM_JOB_ID=7" + before + b"\0SLURM_JOB_ID=41\0TMUX=" + after)
     assert process.job == 41
 
 
 @pytest.mark.parametrize("value", [b"", b"-1", b"0", b"41x", b"4_1", b"9" * 5000, "٤١".encode(), b"4294967296"])
 def test_anything_else_is_no_job_id(value):
-    process = procfs.Process(2, 1, 1000, "")
+    process = proc.Process(2, 1, 1000, "")
     parse_environ(process, b"SLURM_JOB_ID=" + value)
     assert process.job is None
 
@@ -56,6 +56,6 @@ def test_a_mark_is_read_as_it_was_set(mark):
     before = resource.getrlimit(RLIMIT_LOCKS)
     resource.setrlimit(RLIMIT_LOCKS, (mark, before[1]))
     try:
-        assert procfs.mark_of(os.getpid()) == mark
+        assert proc.mark_of(os.getpid()) == mark
     finally:
         resource.setrlimit(RLIMIT_LOCKS, before)

@@ -5,13 +5,13 @@ import copy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuleash import moment as moments
-from gpuleash.decide import END, decide
-from gpuleash.moment import Moment
-from gpuleash.procfs import Process
-from gpuleash.records import Job, Records, Step
+from gpuleash import moments
+from gpuleash.model import JobAnswer, Snapshot
+from gpuleash.moments import Moment
+from gpuleash.node.proc import Process
+from gpuleash.node.state import Job, Records, Step
+from gpuleash.rule.decide import END, decide
 from gpuleash.settings import Settings
-from gpuleash.snapshot import JobAnswer, Snapshot
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 USERS, JOBS, SYSTEM = (1000, 1001), (1, 2, 3), (0, 117, 65534, 62000)

@@ -12,5 +12,5 @@ def test_the_hook_imports_next_to_nothing_of_the_standard_library():
     code = "import os, sys; before = set(sys.modules); import gpuleash.hook; print(*set(sys.modules) - before)"
     env = os.environ | {"PYTHONPATH": str(CHECKOUT / "src")}
     added = subprocess.check_output([sys.executable, "-BS", "-c", code], env=env, text=True).split()
-    assert "gpuleash.observe" in added
+    assert "gpuleash.observe.observer" in added
     assert {name for name in added if not name.startswith("gpuleash")} <= CHEAP

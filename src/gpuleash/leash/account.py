@@ -6,8 +6,8 @@ import signal
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from gpuleash.devices import label
-from gpuleash.end import Target
+from gpuleash.end.loop import Target
+from gpuleash.node.gpus import label
 from gpuleash.text import decode, printable, processes
 
 MOST_NAMED = 4

@@ -7,12 +7,12 @@ import os
 import resource
 import signal
 
-from gpuleash import procfs
 from gpuleash.leash import inbox, keeper, kernel, nameplate
 from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable
 from gpuleash.leash.leftovers import Leftovers, Terms
 from gpuleash.leash.tree import Tree
+from gpuleash.node import proc
 
 
 class CannotExecute(OSError):
@@ -58,11 +58,11 @@ def die_of(number: int) -> None:
 def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcome:
     """The keeper was killed. Its children are ours now, and the kernel has sent the command SIGTERM."""
     tree.statuses[pid] = None
-    stat = procfs.stat(pid)
+    stat = proc.stat(pid)
     account = Account(program_name(orders.command), (pid, stat.start if stat else 0))
     terms = Terms(
         orders.grace,
-        procfs.now() + orders.grace,
+        proc.now() + orders.grace,
         orders.kill_wait,
         gentle=True,
         had_sigterm=lambda process: process.key == account.command,

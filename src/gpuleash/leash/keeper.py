@@ -14,7 +14,6 @@ import sys
 import traceback
 from typing import NoReturn
 
-from gpuleash import procfs
 from gpuleash.leash import kernel, nameplate
 from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable
@@ -25,7 +24,8 @@ from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay
 from gpuleash.leash.tree import Tree
 from gpuleash.leash.witness import Witness
 from gpuleash.leash.words import say
-from gpuleash.procfs import Process
+from gpuleash.node import proc
+from gpuleash.node.proc import Process
 
 NOTICE_SECONDS = 2.0
 
@@ -76,7 +76,7 @@ class Keeper:
         os.setsid()
         self._inbox = Inbox(CATCHABLE)
         self._inbox.take()  # These came while it was in the holder's group, perhaps before there was a command.
-        if (stat := procfs.stat(child.pid)) is None:
+        if (stat := proc.stat(child.pid)) is None:
             raise OSError(errno.ENOENT, "no /proc")
         self._command = child.pid, stat.start
         self._tree = Tree()
@@ -90,11 +90,11 @@ class Keeper:
 
     def keep(self) -> Outcome:
         self._listen(0)
-        while self._status is None and not self._let_go and procfs.now() < self._deadline:
+        while self._status is None and not self._let_go and proc.now() < self._deadline:
             if self._asked:
                 self._pass_on()
             else:
-                self._listen(self._deadline - procfs.now())
+                self._listen(self._deadline - proc.now())
         self._witness.catch_up()
         if self._status is None or self._status < 0 or self._asked or self._relay.heard_of(STOP_REQUESTS):
             self._pass_on()
@@ -102,15 +102,15 @@ class Keeper:
         if self._tree.statuses[self._witness.pid] is None:
             self._witness.dismiss()
         self._witness.fds, self._asked = [], []
-        if os.isatty(2) and terms.grace_ends > procfs.now() + 2 * NOTICE_SECONDS:
-            self._notice = procfs.now() + NOTICE_SECONDS
+        if os.isatty(2) and terms.grace_ends > proc.now() + 2 * NOTICE_SECONDS:
+            self._notice = proc.now() + NOTICE_SECONDS
         account = Account(program_name(self._orders.command), self._command)
         Leftovers(self._tree, terms, account, self._attend).end()
         return Outcome(self._status, account.lines, account.free, self._hurried)
 
     def _listen(self, seconds: float) -> None:
         readable([self._inbox.fd, *self._witness.fds, *[self._channel.fd] * (not self._let_go)], seconds)
-        self._relay.keeper_heard.update((number, procfs.now()) for number in self._inbox.take())
+        self._relay.keeper_heard.update((number, proc.now()) for number in self._inbox.take())
         self._witness.listen()
         requests = self._channel.requests()
         self._let_go |= requests is None or END in requests or os.getppid() != self._orders.holder
@@ -120,9 +120,9 @@ class Keeper:
 
     def _pass_on(self) -> None:
         """Wait for whatever else the sender has in mind, and then pass on what the command has not had."""
-        due, settled = list(self._asked), procfs.now() + SETTLE_SECONDS
-        while procfs.now() < settled:
-            self._listen(settled - procfs.now())
+        due, settled = list(self._asked), proc.now() + SETTLE_SECONDS
+        while proc.now() < settled:
+            self._listen(settled - proc.now())
         self._relay.take_stock()
         for number in due:
             self._asked.remove(number)
@@ -130,7 +130,7 @@ class Keeper:
             self._had_sigterm |= number == signal.SIGTERM
             # Ctrl-C, which goes to the whole group, is the command's business: a REPL or a debugger lives on.
             if number not in self._ignored and (number == signal.SIGTERM or (number == signal.SIGINT and alone)):
-                self._deadline = min(self._deadline, procfs.now() + self._orders.grace)
+                self._deadline = min(self._deadline, proc.now() + self._orders.grace)
 
     def _terms(self) -> Terms:
         relay, grace, status = self._relay, self._orders.grace, self._status or 0
@@ -149,7 +149,7 @@ class Keeper:
         def had_sigterm(process: Process) -> bool:
             return process.started <= all_had or (command_had and process.key == self._command)
 
-        grace_ends = min(self._deadline, procfs.now() + grace)
+        grace_ends = min(self._deadline, proc.now() + grace)
         return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm)
 
     def _attend(self) -> bool:
@@ -157,7 +157,7 @@ class Keeper:
         self._listen(0)
         self._hurried |= signal.SIGINT in {*self._asked} - self._ignored and not self._relay.is_echo(signal.SIGINT)
         self._asked.clear()
-        if procfs.now() > self._notice and not self._hurried and os.getppid() == self._orders.holder:
+        if proc.now() > self._notice and not self._hurried and os.getppid() == self._orders.holder:
             self._notice = math.inf
             say(f"waiting for what {program_name(self._orders.command)} started to finish. Ctrl-C ends it now.")
         return self._hurried

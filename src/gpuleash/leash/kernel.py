@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 
-from gpuleash import procfs
+from gpuleash.node import proc
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 
@@ -25,7 +25,7 @@ def rename(name: bytes, title: bytes) -> None:
     with contextlib.suppress(OSError, ValueError):
         text = ctypes.create_string_buffer(name)
         prctl(PR_SET_NAME, ctypes.addressof(text))
-        first, end = map(int, (procfs.read("/proc/self/stat") or b"").rpartition(b")")[2].split()[45:47])
+        first, end = map(int, (proc.read("/proc/self/stat") or b"").rpartition(b")")[2].split()[45:47])
         if 0 < first < end:
             with open("/proc/self/mem", "r+b", buffering=0) as memory:
                 os.pwrite(memory.fileno(), title[: end - first - 1].ljust(end - first, b"\0"), first)
@@ -34,7 +34,7 @@ def rename(name: bytes, title: bytes) -> None:
 def first_environment() -> dict[bytes, bytes]:
     """The environment as this process was given it. In the C locale, Python adds LC_CTYPE to its own."""
     try:
-        entries = (procfs.read("/proc/self/environ", whole=True) or b"").split(b"\0")
+        entries = (proc.read("/proc/self/environ", whole=True) or b"").split(b"\0")
     except OSError:
         return dict(os.environb)
     return {name: value for name, equals, value in (entry.partition(b"=") for entry in entries) if name and equals}
@@ -51,7 +51,7 @@ def ignores(pid: int, number: int) -> bool:
 def _in_mask(pid: int, field: bytes, number: int) -> bool:
     """`SigCgt:	0000000000004002`"""
     try:
-        mask = (procfs.read(f"/proc/{pid}/status", whole=True) or b"").partition(field)[2].split()[:1]
+        mask = (proc.read(f"/proc/{pid}/status", whole=True) or b"").partition(field)[2].split()[:1]
     except OSError:
         return False
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)

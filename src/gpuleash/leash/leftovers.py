@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuleash import guard, procfs
-from gpuleash.claims import TERM, Claims
-from gpuleash.devices import Devices
-from gpuleash.end import MOMENT_SECONDS, POLL_SECONDS, Ending, Sight, Target
-from gpuleash.examine import examine
+from gpuleash.end.loop import MOMENT_SECONDS, POLL_SECONDS, Ending, Sight, Target
+from gpuleash.end.progress import PATIENT_SECONDS, QUIET_SECONDS
 from gpuleash.leash import kernel
 from gpuleash.leash.account import MAYBE_A_GPU, Account
 from gpuleash.leash.tree import Tree
-from gpuleash.procfs import Process
-from gpuleash.progress import PATIENT_SECONDS, QUIET_SECONDS
+from gpuleash.node import deadline, proc
+from gpuleash.node.claims import TERM, Claims
+from gpuleash.node.examine import examine
+from gpuleash.node.gpus import Devices
+from gpuleash.node.proc import Process
 
 READ_SECONDS = 1.0
 REEXAMINE_SECONDS = 1.0
@@ -49,10 +49,10 @@ class Leftovers:
     def end(self) -> None:
         ending = Ending(self._terms.kill_wait, self._claims, after=self._account.note)
         slack = PATIENT_SECONDS + 3 * MOMENT_SECONDS + self._terms.kill_wait
-        began = procfs.now()
+        began = proc.now()
         seconds = max(self._grace_ends - began, 0) + slack
         left: Sequence[Target] = ()
-        while not left and self._tree.reap() and procfs.now() < began + seconds:
+        while not left and self._tree.reap() and proc.now() < began + seconds:
             left = ending.run(self._find, seconds)
             if self._tree.spared:  # They are children too, so `reap` never says that none is left.
                 break
@@ -87,12 +87,12 @@ class Leftovers:
         return Sight(targets, settled=False, kin={HOLDERS: kin})
 
     def _examine(self, processes: list[Process]) -> None:
-        now = procfs.now()
+        now = proc.now()
         if self._devices and now > self._grace_ends + MOMENT_SECONDS:
             return  # Only speed catches a process that keeps changing its pid.
         due = {p.key: copy.copy(p) for p in processes if now >= self._examined.get(p.key, 0) + REEXAMINE_SECONDS}
         devices = self._devices = self._devices or Devices()
-        wedged = guard.each(lambda key: examine(due[key], devices, environ=False), list(due), READ_SECONDS)
+        wedged = deadline.each(lambda key: examine(due[key], devices, environ=False), list(due), READ_SECONDS)
         for key, process in due.items():
             self._examined[key] = float("inf") if key in wedged else now
             if process.devices:

@@ -6,10 +6,10 @@ import contextlib
 import os
 import time
 
-from gpuleash import procfs
-from gpuleash.end import POLL_SECONDS
+from gpuleash.end.loop import POLL_SECONDS
 from gpuleash.leash import kernel
 from gpuleash.leash.words import say
+from gpuleash.node import proc
 
 NAME = "tree-keeper"  # Without "gpuleash", so that `pkill -9 gpuleash` leaves it to clean up.
 NOTICE_SECONDS = 2.0
@@ -22,10 +22,10 @@ def put_up(holder: int) -> None:
 
 def await_predecessors(seconds: float) -> None:
     """A shell goes on to its next try as soon as `run` is SIGKILLed, while that run's keeper is still at work."""
-    began, notice = procfs.now(), NOTICE_SECONDS
-    for key in filter(None, map(_bereft_keeper, set(procfs.pids()) - _ancestors())):
-        while procfs.is_alive(*key) and procfs.now() < began + seconds:
-            if procfs.now() > began + notice:
+    began, notice = proc.now(), NOTICE_SECONDS
+    for key in filter(None, map(_bereft_keeper, set(proc.pids()) - _ancestors())):
+        while proc.is_alive(*key) and proc.now() < began + seconds:
+            if proc.now() > began + notice:
                 notice = seconds
                 say(f"waiting for pid {key[0]} to end what an earlier run, which was killed, left behind.")
             time.sleep(POLL_SECONDS)
@@ -34,11 +34,11 @@ def await_predecessors(seconds: float) -> None:
 def _bereft_keeper(pid: int) -> tuple[int, int] | None:
     """Its pid and start time, if it is a keeper of this user and session whose holder is gone."""
     with contextlib.suppress(OSError, ValueError):
-        if procfs.read(f"/proc/{pid}/comm") != f"{NAME}\n".encode():
+        if proc.read(f"/proc/{pid}/comm") != f"{NAME}\n".encode():
             return None
-        stat, process = procfs.stat(pid), procfs.process(pid)
+        stat, process = proc.stat(pid), proc.process(pid)
         if stat and process and process.uid == os.getuid():
-            holder, session = map(int, (procfs.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:])
+            holder, session = map(int, (proc.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:])
             if session == os.getsid(0) and holder != process.ppid:
                 return pid, stat.start
     return None
@@ -48,7 +48,7 @@ def _ancestors() -> set[int]:
     """A keeper among them is waiting for this process."""
     found, pid = set(), os.getppid()
     with contextlib.suppress(OSError):
-        while pid not in found and (process := procfs.process(pid)):
+        while pid not in found and (process := proc.process(pid)):
             found.add(pid)
             pid = process.ppid
     return found

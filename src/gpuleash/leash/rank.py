@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import signal
 
-from gpuleash import procfs
 from gpuleash.leash import origin, timing
 from gpuleash.leash.tie import give_up, tie
+from gpuleash.node import proc
 
 ADOPTERS = ("systemd", "init", "tini", "docker-init", "dumb-init")
 TORCHRUN = "TORCHELASTIC_RUN_ID"
@@ -34,12 +34,12 @@ def tie_to_launcher(grace: float = 0) -> bool:
 def _is_adopter(pid: int) -> bool:
     """Nothing records who an orphan's parent was. But an init is no torchrun, unless torchrun started that too."""
     try:
-        parent = procfs.process(pid)
+        parent = proc.process(pid)
     except PermissionError:
         return False
     if parent is None or parent.name not in ADOPTERS:
         return False
     try:
-        return f"{TORCHRUN}=".encode() not in (procfs.read(f"/proc/{pid}/environ", whole=True) or b"")
+        return f"{TORCHRUN}=".encode() not in (proc.read(f"/proc/{pid}/environ", whole=True) or b"")
     except PermissionError:
         return True

@@ -8,9 +8,10 @@ import os
 import signal
 from typing import cast
 
-from gpuleash import procfs, signals
+from gpuleash.end import signals
 from gpuleash.leash import kernel
 from gpuleash.leash.witness import Witness
+from gpuleash.node import proc
 
 SETTLE_SECONDS = 0.25  # scancel and pkill signal one process after another.
 MATCH_SECONDS = 5.0  # How long a busy machine may take to bring the holder's copy of what the witness heard.
@@ -32,7 +33,7 @@ class Relay:
         shared = self.is_echo(number)
         if alive and not (shared and self._reached(self._command[0], number)):
             if kernel.catches(self._command[0], number):
-                self._had[number] = procfs.now()
+                self._had[number] = proc.now()
             else:
                 self.fatal.add(number)
             wake = [signal.SIGCONT] if number == signal.SIGTERM else []
@@ -43,7 +44,7 @@ class Relay:
     def is_echo(self, number: int) -> bool:
         """Whether others than the holder have had this one too. A hearing answers for one copy, or one burst."""
         heard = self._last_heard(number)
-        if procfs.now() > heard + (BURST_SECONDS if self._matched.get(number) == heard else MATCH_SECONDS):
+        if proc.now() > heard + (BURST_SECONDS if self._matched.get(number) == heard else MATCH_SECONDS):
             return False
         self._matched[number] = heard
         return True
@@ -59,7 +60,7 @@ class Relay:
             self.all_had_sigterm = self._witness.heard[signal.SIGTERM]
 
     def was_told(self, numbers: tuple[int, ...], within: float) -> bool:
-        since = procfs.now() - max(within, MATCH_SECONDS)
+        since = proc.now() - max(within, MATCH_SECONDS)
         return any(self._had.get(number, -math.inf) > since for number in numbers)
 
     def heard_of(self, numbers: tuple[int, ...]) -> bool:

@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from gpuleash import procfs
 from gpuleash.leash import kernel
+from gpuleash.node import proc
 
 POLL_SECONDS = 0.5  # Without pidfds.
 
@@ -33,7 +33,7 @@ def tie(owner: int, role: str, grace: float = 0.0) -> None:
     pidfd = _open(owner)
     lives: Callable[[], bool] = (lambda: os.getppid() == owner) if parent == owner else _elder(owner)
     # The setting belongs to the calling thread, and `children` lists those of the owner's first thread.
-    if not grace and _thread.get_native_id() == me and me in procfs.children(owner):
+    if not grace and _thread.get_native_id() == me and me in proc.children(owner):
         with contextlib.suppress(OSError):
             kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     if not lives():
@@ -62,11 +62,11 @@ def _open(pid: int) -> int | None:
 
 def _elder(pid: int) -> Callable[[], bool]:
     """A test of whether it lives. A process that took over its pid would be younger than this one."""
-    mine, its = procfs.stat(os.getpid()), procfs.stat(pid)
+    mine, its = proc.stat(os.getpid()), proc.stat(pid)
     if mine is None:
         raise OSError("gpuleash needs /proc to be mounted")
     start = its.start if its and its.start <= mine.start else -1
-    return lambda: procfs.is_alive(pid, start)
+    return lambda: proc.is_alive(pid, start)
 
 
 def _watch(pidfd: int | None, lives: Callable[[], bool], grace: float) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from gpuleash import procfs
-from gpuleash.procfs import Process
+from gpuleash.node import proc
+from gpuleash.node.proc import Process
 
 MOST_REAPS = 4096  # At a time, or a process that forks without pause could keep us here.
 
@@ -41,7 +41,7 @@ class Tree:
         found = self._confirmed(children_of(self._me), self._me)
         for parent in found:
             children = self._confirmed(children_of(parent.pid), parent.pid)
-            if children and procfs.is_alive(*parent.key):  # Or the pid, and the children, may be a stranger's.
+            if children and proc.is_alive(*parent.key):  # Or the pid, and the children, may be a stranger's.
                 found.extend(children)
         return found
 
@@ -50,19 +50,19 @@ class Tree:
         found = []
         for pid in pids:
             try:
-                stat, process = procfs.stat(pid), procfs.process(pid)
+                stat, process = proc.stat(pid), proc.process(pid)
             except PermissionError:
                 continue
             if stat and process and not stat.dead and process.ppid == parent and (pid, stat.start) not in self.spared:
                 process.start, process.name = stat.start, stat.name
-                process.exiting = bool(stat.flags & procfs.PF_EXITING)
+                process.exiting = bool(stat.flags & proc.PF_EXITING)
                 found.append(process)
         return found
 
 
 def _listed_children(pid: int) -> list[int]:
     try:
-        lists = [procfs.read(f"/proc/{pid}/task/{tid}/children", whole=True) for tid in os.listdir(f"/proc/{pid}/task")]
+        lists = [proc.read(f"/proc/{pid}/task/{tid}/children", whole=True) for tid in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return []
     return list({int(child) for text in lists for child in (text or b"").split()})
@@ -71,9 +71,9 @@ def _listed_children(pid: int) -> list[int]:
 def _scanned_children() -> Callable[[int], list[int]]:
     """For kernels without CONFIG_PROC_CHILDREN."""
     children: dict[int, list[int]] = {}
-    for pid in procfs.pids():
+    for pid in proc.pids():
         try:
-            if process := procfs.process(pid):
+            if process := proc.process(pid):
                 children.setdefault(process.ppid, []).append(pid)
         except PermissionError:
             continue

@@ -10,10 +10,10 @@ from __future__ import annotations
 import os
 import signal
 
-from gpuleash import procfs
 from gpuleash.leash import kernel
 from gpuleash.leash.channel import Channel, readable
 from gpuleash.leash.inbox import CATCHABLE, Inbox
+from gpuleash.node import proc
 
 PING = 0
 ANSWER_SECONDS = 2.0  # It may have been stopped along with its group.
@@ -44,7 +44,7 @@ class Witness:
             self.fds = []
             return
         self._unanswered -= said.count(PING)
-        self.heard.update((number, procfs.now()) for number in said if number != PING)
+        self.heard.update((number, proc.now()) for number in said if number != PING)
 
     def catch_up(self) -> None:
         """Return once `heard` has every signal that was sent before this call."""

@@ -1,0 +1,87 @@
+"""Whether the files under the prefix are whole, current, and root's alone."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import os
+from pathlib import Path
+
+from gpuleash import __version__
+from gpuleash.cli.doctor import Findings, error, ok, tighten, warning
+from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.install import layout
+from gpuleash.node import programs, state, trust
+
+HOOK_SECONDS = 10.0
+LIBRARIES = {
+    "psutil": ("psutil", "the log has no command lines or RAM"),
+    "pynvml": ("nvidia-ml-py", "nothing proves that GPU memory came back"),
+}
+NEEDED = (layout.SHIM, layout.PLUGSTACK, *(layout.HOOKS / script for script in layout.SCRIPTS))
+
+
+def installation(patient: Patient) -> Findings:
+    prefix, manifest, again = patient.prefix, patient.manifest, patient.install_command
+    if not manifest:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            (prefix / layout.MANIFEST).read_bytes()  # A denial is no proof that it is missing.
+        yield error(f"gpuleash is not installed under {prefix}", f"{again}. If it is elsewhere, give doctor --prefix")
+        return
+    if missing := [name for name in (*NEEDED, Path(manifest.code, "epilog.py")) if not (prefix / name).is_file()]:
+        yield error(f"{prefix / missing[0]} is missing", again)
+        return
+    yield ok(f"gpuleash {manifest.release} is installed under {prefix}")
+    if not _weak_points(patient):  # Otherwise doctor would run a user's code as root.
+        yield from _hooks_start(patient)
+    copy = prefix / manifest.code / "gpuleash"
+    if not all(_same(path, copy / path.relative_to(layout.PACKAGE)) for path in layout.PACKAGE.rglob("*.py")):
+        yield warning(f"the hooks' copy of gpuleash {manifest.release} is not this command's {__version__}", again)
+    for module, (package, loss) in LIBRARIES.items():
+        if not importlib.machinery.PathFinder.find_spec(module, manifest.dependencies):
+            yield warning(f"the hooks cannot import {module}, so {loss}", f"install {package} as root, then {again}")
+
+
+def ownership(patient: Patient) -> Findings:
+    weak_points = _weak_points(patient)
+    for weak in weak_points:
+        yield error(f"a user can write to {weak}, and so run code as root through the hooks", tighten(weak))
+    for kind in ("steps", "jobs", "claims"):
+        try:
+            state.directory(kind)
+        except FileNotFoundError:
+            continue
+        except OSError as failure:
+            fix = f"chown -R root {state.ROOT} && chmod -R go-w {state.ROOT}"
+            yield error(f"the records are ignored, so marked leftovers stay: {failure}", fix)
+            return
+    if os.statvfs(state.ROOT if os.path.isdir(state.ROOT) else "/run").f_flag & os.ST_RDONLY:
+        yield error(f"{state.ROOT} is read-only, so no task is marked", "mount a writable tmpfs there")
+    elif patient.manifest and not weak_points:
+        yield ok("no user can write the hooks, their code or the records")
+
+
+def _weak_points(patient: Patient) -> list[str]:
+    if not (manifest := patient.manifest):
+        return []
+    paths = [patient.prefix / name for name in (*NEEDED, layout.MANIFEST)]
+    paths += [*(patient.prefix / manifest.code).rglob("*"), Path(manifest.python), *map(Path, manifest.dependencies)]
+    found = sorted({Path(weak) for path in paths if (weak := trust.weak_point(str(path)))})
+    return [str(weak) for weak in found if not set(weak.parents) & set(found)]
+
+
+def _hooks_start(patient: Patient) -> Findings:
+    for script in layout.SCRIPTS:
+        try:
+            said = programs.run([str(patient.prefix / layout.HOOKS / script), "--help"], HOOK_SECONDS, env={})
+        except programs.ProgramError as failure:
+            said = str(failure).splitlines()[-1]
+        if not said.startswith("usage:"):
+            path = patient.prefix / layout.HOOKS / script
+            cause = said.strip() or "it does nothing" if os.access(path, os.X_OK) else "it is not executable"
+            yield error(f"{path} does not start: {cause}", patient.install_command)
+            return
+
+
+def _same(one: Path, other: Path) -> bool:
+    return other.is_file() and one.read_bytes() == other.read_bytes()

@@ -1,0 +1,100 @@
+"""What the node lets the shim and the hooks do."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import os
+import re
+
+from gpuleash.cli.doctor import Findings, error, ok, warning
+from gpuleash.cli.doctor.patient import Patient
+from gpuleash.node import nvml as library
+from gpuleash.node import proc
+from gpuleash.node.slurm import Controller, ControllerError
+
+NVML_SECONDS = 10.0
+LIMITS = ("/etc/security/limits.conf", "/etc/security/limits.d/*.conf")
+BITS = {"DAC_OVERRIDE": 1, "KILL": 5, "SETGID": 6, "SETUID": 7, "SYS_PTRACE": 19, "SYS_RESOURCE": 24}
+GRANT = "grant it in slurmd's unit (CapabilityBoundingSet=) or to its container (--cap-add {})"
+
+
+def limits(patient: Patient) -> Findings:
+    """The mark is the soft limit on file locks."""
+    findings = []
+    for path in (path for pattern in LIMITS for path in sorted(glob.glob(pattern))):
+        with open(path, errors="replace") as file:
+            for number, line in enumerate(file, 1):
+                if line.partition("#")[0].lower().split()[2:3] == ["locks"]:
+                    effect = "Through su, sudo or UsePAM it can erase a task's mark or leave no room for one"
+                    fix = "remove the line. Linux does not enforce that limit"
+                    findings.append(warning(f"{path}, line {number} sets `locks`. {effect}", fix))
+    hard = re.search(rb"Max file locks +\S+ +(\d+)", proc.read(f"/proc/{patient.slurmd}/limits") or b"")
+    if patient.slurmd and hard and "SYS_RESOURCE" in _lacking(patient.slurmd):
+        message = f"slurmd has a hard limit of {int(hard[1])} file locks and cannot raise it, so no task is marked"
+        findings.append(error(message, "start slurmd with LimitLOCKS=infinity, or `ulimit -Hx unlimited`"))
+    yield from findings or [ok("no limit on file locks is in the mark's way")]
+
+
+def capabilities(patient: Patient) -> Findings:
+    """The hooks get slurmd's. `health` and `reap` get those of whoever runs them."""
+    subjects = {"slurmd": patient.slurmd, "root here": os.getpid() if os.geteuid() == 0 else None}
+    lacking = {who: _lacking(pid) - {"SYS_RESOURCE"} for who, pid in subjects.items() if pid}
+    if not patient.slurmd:
+        yield warning("no slurmd was seen on this node, so its rights are unchecked", "start slurmd, and use sudo")
+    for name in BITS:
+        if not (who := " and ".join(who for who, names in lacking.items() if name in names)):
+            continue
+        missing, fix = f"CAP_{name} is missing for {who}", GRANT.format(name)
+        if name == "KILL":
+            yield error(f"{missing}, so users' processes cannot be ended", fix)
+        elif name == "SYS_PTRACE":
+            yield warning(f"{missing}, so some processes cannot be read, and are reported as 'cannot see'", fix)
+        else:
+            yield warning(f"{missing}, so users' processes may be unreadable", fix)
+    if patient.slurmd and not any(lacking.values()):
+        yield ok("slurmd may read and signal every process")
+
+
+def _lacking(pid: int) -> set[str]:
+    found = re.search(rb"\nCapEff:\t(\w+)", proc.read(f"/proc/{pid}/status", whole=True) or b"")
+    return {name for name, bit in BITS.items() if found and not int(found[1], 16) >> bit & 1}
+
+
+def nvml(patient: Patient) -> Findings:
+    fix = "see what nvidia-smi says. Leftovers are ended all the same"
+    try:
+        gpus = library.read_once(NVML_SECONDS)
+    except library.Unavailable as failure:
+        if failure.is_absent:
+            yield ok(f"{failure}. Leftovers are still found and ended, with no figures for GPU memory")
+        else:
+            yield warning(f"GPU memory is unknown: {failure}", fix)
+        return
+    for gpu in gpus:
+        if gpu.problem:
+            yield warning(
+                f"NVML cannot read {'one GPU' if gpu.minor is None else f'GPU {gpu.minor}'}: {gpu.problem}", fix
+            )
+    yield ok(f"NVML answers. GPUs that it reads: {sum(not gpu.problem for gpu in gpus)}")
+
+
+def pyslurm(patient: Patient) -> Findings:
+    if not importlib.util.find_spec("pyslurm"):
+        yield ok("pyslurm is not installed, so squeue and scontrol stand in")
+        return
+    if not patient.conf:
+        return
+    controller = Controller(patient.conf)
+    try:
+        controller.jobs({1})
+    except ControllerError:
+        yield warning("pyslurm could not be tried, as the controller does not answer", "check `scontrol ping`")
+        return
+    if controller.pyslurm_failure:
+        yield warning(
+            f"pyslurm does not work, so squeue and scontrol stand in: {controller.pyslurm_failure}",
+            f"install the pyslurm that matches Slurm {patient.slurm_release}, or remove it",
+        )
+    else:
+        yield ok("pyslurm reaches the controller")

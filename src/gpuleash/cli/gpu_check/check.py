@@ -1,0 +1,159 @@
+"""The steps of the check, in order. Each prints what it sees as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from gpuleash.cli.gpu_check import inheritance
+from gpuleash.cli.gpu_check.cuda import Device, NoGpu
+from gpuleash.cli.gpu_check.gauge import Gauge
+from gpuleash.cli.gpu_check.leak import WORKERS, Leak
+from gpuleash.end import verify
+from gpuleash.node import deadline, proc
+from gpuleash.node.claims import Claims
+from gpuleash.node.examine import examine
+from gpuleash.node.gpus import Devices
+from gpuleash.node.nvml import MIB, Gpu
+from gpuleash.node.proc import Process
+from gpuleash.text import printable
+
+SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.
+POLL_SECONDS = 0.02
+
+
+class NoSuchDevice(Exception):
+    """The message says which there are."""
+
+
+class Failed(Exception):
+    """gpuleash did not find the leak, or did not free it."""
+
+
+class NotProven(Exception):
+    """The workers were found and ended, but no figure shows that this freed anything."""
+
+
+def run(ordinal: int, mib: int, seconds: float) -> None:
+    """Returns only if the memory was seen to leak, and then to come back."""
+    with contextlib.closing(Gauge(seconds)) as gauge:
+        nvml_seconds = gauge.start()
+        with contextlib.closing(Leak(seconds)) as leak:
+            device = _choose(leak, ordinal)
+            gauge.follow(device.uuid)
+            _introduce(device, gauge, nvml_seconds)
+            _make_leak(leak, gauge, mib, seconds)
+            orphaned = _read_and_show("Rank killed", gauge, leak)
+            holders = _find(leak, seconds)
+            leaked = gauge.pinned_mib(orphaned) if orphaned else 0
+            _end_and_verify(leak, gauge, holders, mib, seconds)
+    if gauge.problem:
+        raise NotProven(f"the workers were found and ended, but {gauge.problem}")
+    if leaked < mib // 2:
+        raise NotProven(f"the workers held the device files, but only {max(leaked, 0)} MiB stayed in use with them")
+
+
+def _show(topic: str, *lines: str) -> None:
+    for line in lines or ("none",):
+        print(f"{topic:<18}{printable(line)}", flush=True)
+        topic = ""
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _choose(leak: Leak, ordinal: int) -> Device:
+    if ordinal >= (count := leak.count_devices()):
+        raise NoSuchDevice(f"CUDA has no device {ordinal}. It sees {count}, numbered from 0")
+    device = leak.choose(ordinal)
+    if device.mps:
+        raise NoGpu("an MPS server shares this GPU, and killing one of its clients can harm the others")
+    return device
+
+
+def _introduce(device: Device, gauge: Gauge, nvml_seconds: float) -> None:
+    module = (proc.read("/sys/module/nvidia/version") or b"unknown").decode().strip()
+    _show("GPU", f"{device.name}, {device.uuid}")
+    _show("Versions", f"driver {module}, CUDA {device.cuda_version}, Linux {os.uname().release}")
+    if gauge.problem:
+        return _show("NVML", f"no figures: {gauge.problem}")
+    mig = ", summed over its MIG instances" * gauge.idle.mig
+    _show("NVML", f"/dev/nvidia{gauge.idle.minor}, {gauge.idle.total_mib} MiB{mig}")
+    _show("", f"{nvml_seconds:.2f} s for nvmlInit and a first reading")
+    _show("Before", *_figures(gauge.idle, None))
+
+
+def _make_leak(leak: Leak, gauge: Gauge, mib: int, seconds: float) -> None:
+    leak.fill(mib * MIB)
+    leak.fork_workers()
+    rank, workers = leak.rank[0], [pid for pid, _ in leak.workers]
+    _show("Leak", f"a rank, pid {rank}, took {mib} MiB and forked {WORKERS} workers, pids {_listed(workers)}")
+    for whose, pid in ("Rank", rank), ("Worker", workers[0]):
+        _show(f"{whose}'s fds", *_read_of(pid, inheritance.fds, seconds))
+        _show(f"{whose}'s maps", *_read_of(pid, inheritance.mappings, seconds))
+    _read_and_show("Rank alive", gauge, leak)
+    leak.crash()
+    time.sleep(SETTLE_SECONDS)
+
+
+def _read_of(pid: int, read: Callable[[int], list[str]], seconds: float) -> list[str]:
+    lines: list[str] = []
+    try:
+        return lines if deadline.finishes(lambda: lines.extend(read(pid)), seconds) else ["reading them hangs"]
+    except OSError as error:
+        return [f"cannot read them: {error.strerror}"]
+
+
+def _read_and_show(topic: str, gauge: Gauge, leak: Leak) -> Gpu | None:
+    if gpu := gauge.read():
+        _show(topic, *_figures(gpu, leak))
+    return gpu
+
+
+def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
+    roles = {leak.rank[0]: "the rank"} | {pid: "a worker" for pid, _ in leak.workers} if leak else {}
+    dead = verify.dead_pids(gpu)
+    blamed = [
+        f"NVML blames pid {pid} ({roles.get(pid, 'not ours')}, {'dead' if pid in dead else 'running'})"
+        + (f" for {mib} MiB" if mib is not None else "")
+        for pid, mib in gpu.blamed
+    ]
+    return [f"{gpu.used_mib} MiB in use", *(blamed or ["NVML blames nobody"])]
+
+
+def _find(leak: Leak, seconds: float) -> list[Process]:
+    """With the sweep's own code."""
+    devices = Devices()
+    workers = [worker for pid, _ in leak.workers if (worker := proc.process(pid))]
+    for worker in deadline.each(lambda worker: examine(worker, devices, environ=False), workers, seconds):
+        worker.unseen = "reading it hangs"
+    holders = [worker for worker in workers if worker.key in leak.workers and worker.devices]
+    _show("gpuleash finds", *(f"pid {p.pid} holding {_listed(sorted(p.devices))}" for p in holders))
+    if len(holders) < len(leak.workers):
+        why = "".join(f". Pid {worker.pid}: {worker.unseen}" for worker in workers if worker.unseen)
+        raise Failed(f"gpuleash sees a GPU in only {len(holders)} of the {len(leak.workers)} workers{why}")
+    return holders
+
+
+def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
+    verifier = verify.Verifier(Claims(shared=False), lambda notice: _show("A sweep would log", notice))
+    with contextlib.closing(verifier):
+        verifier.note_before([] if gauge.problem else holders)
+        began = time.monotonic()
+        if left := leak.end_workers():
+            raise Failed(f"these workers have outlived SIGKILL by {seconds:g} s: {_listed(left)}")
+        _show("Workers ended", f"{time.monotonic() - began:.2f} s after SIGTERM")
+        while (gpu := gauge.read()) and gauge.pinned_mib(gpu) >= mib // 2:
+            if time.monotonic() > began + seconds:
+                _show("Not released", *_figures(gpu, leak))
+                raise Failed(f"{gauge.pinned_mib(gpu)} MiB are still in use {seconds:g} s after SIGTERM")
+            time.sleep(POLL_SECONDS)
+        if gpu:
+            _show("Released", f"{time.monotonic() - began:.2f} s after SIGTERM", *_figures(gpu, leak))
+            for release in verifier.after([], 0):
+                if release.gpu == gpu.minor and release.released is not None:
+                    verdict = "released" if release.released else f"{release.remaining_mib} MiB not released"
+                    _show("A sweep would log", f"{release.reclaimed_mib} MiB reclaimed, {verdict}")

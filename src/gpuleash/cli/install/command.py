@@ -1,0 +1,127 @@
+"""Build the shim for this node's Slurm, and install it with the hooks.
+
+It also installs the manual pages, and completion for bash and zsh. It prints the lines to add to Slurm's files,
+and edits none of them. Files are replaced by rename, so it is safe under running jobs. Run it again after each
+upgrade of gpuleash or of Slurm.
+
+The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from gpuleash import __version__, cli
+from gpuleash.cli.install import InstallError, completion, files, grammar, guards, layout, manpages, runtime, shim
+from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
+from gpuleash.node import trust
+from gpuleash.text import printable
+
+EXAMPLES = """\
+  sudo gpuleash install
+  sudo gpuleash install --prefix /opt/gpuleash --slurm-include /opt/slurm/include
+"""
+EXIT_CODES = """\
+  0  installed, or already up to date
+  1  nothing was installed: the output says what is missing
+  2  bad arguments
+"""
+NEXT_STEPS = """\
+Installed gpuleash {version} under {prefix}, with a shim for Slurm {slurm}.{unchanged}
+
+Add to slurm.conf:
+
+    Prolog={hooks}/prolog
+    Epilog={hooks}/epilog
+    HealthCheckProgram={hooks}/health
+    HealthCheckInterval=300
+
+Add to plugstack.conf, beside slurm.conf, as its last line:
+
+    include {plugstack}
+
+Then run `scontrol reconfigure` and `gpuleash doctor`. If slurm.conf already has one of these scripts, call
+gpuleash's from it."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="install under DIR (default: %(default)s)"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
+    source.add_argument("--shim", metavar="FILE", help="use this shim, built on another machine, and compile nothing")
+    parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
+
+
+def main(args: argparse.Namespace) -> int:
+    prefix = Path(os.path.abspath(args.prefix))
+    if not args.prefix or re.search(r"""[\s#*?\[\\"']""", str(prefix)) or not str(prefix).isprintable():
+        message = "Slurm's files cannot name a path with white space, quotes, #, \\ or wildcards"
+        raise Refusal(f"cannot install under '{printable(args.prefix)}': {message}", BAD_INPUT)
+    root = Path(args.destdir or "/", prefix.relative_to("/"))
+    previous, before = layout.read_manifest(root), layout.present(root)
+    try:
+        built = shim.built_elsewhere(args.shim) if args.shim else shim.build(args.slurm_include)
+        manifest, contents = _prepare(prefix, built)
+        changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
+    except InstallError as error:
+        raise Refusal(f"{error}. Nothing was installed") from None
+    except OSError as error:
+        advice = ". Run it as root, or choose another --prefix" * isinstance(error, PermissionError)
+        raise Refusal(f"cannot write {error.filename or root}: {error.strerror}{advice}") from None
+    if previous:
+        _remove_outdated(root, before, manifest, previous)
+    if not args.destdir:
+        _warn_of_traps(prefix, manifest)
+    facts = {"hooks": prefix / layout.HOOKS, "plugstack": prefix / layout.PLUGSTACK, "slurm": manifest.slurm}
+    print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=" Nothing changed." * (not changed), **facts))
+    return OK
+
+
+def _prepare(prefix: Path, built: shim.Shim) -> tuple[layout.Manifest, dict[Path, bytes]]:
+    """Every file, each after those that it names."""
+    python, dependencies = runtime.interpreter(_warn), runtime.dependency_directories(_warn)
+    code, contents = runtime.code(prefix, python, dependencies)
+    own = {layout.SHIM: built.image}
+    for name in layout.SCRIPTS:
+        own[layout.HOOKS / name] = guards.text(name, python, prefix / code)
+    own[layout.PLUGSTACK] = os.fsencode(f"optional {prefix / layout.SHIM} hooks={prefix / layout.HOOKS}\n")
+    commands = grammar.commands(cli.build_parser())
+    own |= manpages.pages(commands) | completion.scripts(commands)
+    manifest = layout.Manifest(__version__, built.slurm, python, str(code), dependencies, list(map(str, own)))
+    own[layout.MANIFEST] = json.dumps({"version": 1, **manifest._asdict()}, indent=2).encode() + b"\n"
+    return manifest, contents | own
+
+
+def _remove_outdated(root: Path, before: set[Path], manifest: layout.Manifest, previous: layout.Manifest) -> None:
+    for name in before - {layout.MANIFEST, *map(Path, manifest.files)}:
+        with contextlib.suppress(OSError):
+            (root / name).unlink()
+    if previous.code != manifest.code:  # A hook that is running still imports from the one before.
+        for name in layout.copies(root):
+            if str(name) not in (manifest.code, previous.code):
+                shutil.rmtree(root / name, ignore_errors=True)
+
+
+def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:
+    if weak := trust.weak_point(str(prefix / layout.HOOKS)):
+        _warn(f"a user can write to {weak}. slurmd runs the hooks as root, so do not point it at these")
+    if closed := files.closed_to_users(prefix / layout.SHIM):
+        _warn(f"users cannot enter {closed}, so their srun and sbatch cannot load the shim. Fix: chmod o+x {closed}")
+    if (release := shim.slurm_release()) not in (None, manifest.slurm):
+        _warn(
+            f"the shim is for Slurm {manifest.slurm} and this node has Slurm {release}, which will not load it. "
+            f"Build it with the headers of {release}: --slurm-include DIR names them"
+        )
+
+
+def _warn(message: str) -> None:
+    print(f"gpuleash: warning: {message}", file=sys.stderr)

@@ -1,0 +1,73 @@
+"""Run a command, and end whatever it leaves behind.
+
+It needs no root and no Slurm. Signals and the terminal reach the command as they would
+without it. When the command ends, or run is terminated or killed, everything that the command started gets
+SIGTERM and then SIGKILL. run returns once all of it is gone.
+
+The exit status is the command's. It is 127 if the command is not found, 126 if it cannot be executed, and 1
+if it succeeded but left a GPU holder that could not be ended.
+"""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import signal
+
+from gpuleash.cli.outcome import BAD_INPUT, FAILED, Refusal
+from gpuleash.leash import foreground, timing, words
+from gpuleash.settings import Settings
+from gpuleash.text import decode, printable
+
+EXAMPLES = """\
+  gpuleash run -- torchrun --nproc-per-node 4 train.py
+  gpuleash run --grace 120 -- ./train.sh
+  for try in 1 2 3; do gpuleash run -- python train.py && break; done
+"""
+
+CANNOT_EXECUTE, NOT_FOUND = 126, 127
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--grace SECONDS] [--kill-wait SECONDS] -- COMMAND [ARGUMENT ...]"
+    for option, meaning, key, default in (
+        ("--grace", "the longest that anything may take to finish", "GraceSeconds", Settings.grace_seconds),
+        ("--kill-wait", "how long to wait for a GPU after SIGKILL", "KillWaitSeconds", Settings.kill_wait_seconds),
+    ):
+        text = f"{meaning} (default: the node's {key}, or {default:g})"
+        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=text)
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
+
+
+def main(args: argparse.Namespace) -> int:
+    command = [os.fsencode(word) for word in args.command[args.command[:1] == ["--"] :]]
+    if not command:
+        raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
+    program = printable(decode(command[0]))
+    try:
+        outcome = foreground.run(command, *timing.choose(args.grace, args.kill_wait))
+    except KeyboardInterrupt:  # Before the command began.
+        foreground.die_of(signal.SIGINT)
+        raise
+    except foreground.CannotExecute as error:
+        code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE
+        raise Refusal(f"cannot run '{program}': {error.strerror}", code) from None
+    except OSError as error:
+        raise Refusal(f"cannot start a keeper for '{program}': {error.strerror}") from None
+    for line in outcome.lines:
+        words.say(line)
+    status = -signal.SIGINT if outcome.hurried else outcome.status
+    if status is None or (status == 0 and not outcome.free):
+        return FAILED
+    if status < 0:
+        foreground.die_of(-status)
+        return 128 - status
+    return status
+
+
+def _seconds(text: str) -> float:
+    try:
+        return timing.seconds("it", float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more") from None

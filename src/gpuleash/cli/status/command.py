@@ -1,0 +1,152 @@
+"""Show who holds each GPU, for which job, and the verdict.
+
+Like processes share a row, which shows the oldest of them, their count and the sum of their resident memory.
+The verdict is what a sweep would do now: end, spare, report (no job started it) or cannot-see.
+It changes nothing. Without root it shows your own processes, and says what it could not see.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator
+
+from gpuleash import settings
+from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
+from gpuleash.cli.status import census
+from gpuleash.cli.status.census import Document
+from gpuleash.end import verify
+from gpuleash.node import accounts
+from gpuleash.node.child import Child, NoAnswer
+from gpuleash.output import tables
+from gpuleash.output.events import owner_name
+from gpuleash.output.tables import Styled
+from gpuleash.rule.decide import CANNOT_SEE, END, REPORT
+from gpuleash.text import processes
+
+EXAMPLES = """\
+  sudo gpuleash status
+  sudo gpuleash status --json
+"""
+EXIT_CODES = """\
+  0  shown, with or without a leak
+  1  the node could not be read in time
+  2  bad arguments or a bad settings file
+"""
+SECONDS = 45.0
+HEADINGS = ("PID", "COUNT", "NAME", "USER", "JOB", "STEP", "AGE", "RAM", "VERDICT", "REASON")
+STYLES = {END: "bold red", REPORT: "yellow", CANNOT_SEE: "yellow"}
+MOST_UNSEEN_LINES = 12
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        with contextlib.closing(Child(_take)) as child:
+            child.ask()
+            document = child.answer(SECONDS)
+    except TimeoutError:
+        raise Refusal(f"status gave up after {SECONDS:g} s. A read under /proc, /run or /etc hangs") from None
+    except NoAnswer as error:
+        raise Refusal(f"status failed: {error}") from None
+    if isinstance(document, str):
+        raise Refusal(document, BAD_INPUT)
+    if args.json:
+        print(json.dumps(document, indent=2))
+    else:
+        _show(document)
+    return OK
+
+
+def _take(question: None) -> Document | str:
+    try:
+        return census.take()
+    except settings.SettingsError as error:
+        return str(error)
+
+
+def _show(document: Document) -> None:
+    for gpu in document["gpus"]:
+        nobody = "no holder" if document["complete"] else "no holder seen"
+        facts = filter(None, [gpu["name"], _memory(gpu), None if gpu["holders"] else nobody])
+        tables.say(
+            Styled(f"GPU {gpu['gpu']}", "bold"), *(f"{',' if n else ':'} {fact}" for n, fact in enumerate(facts))
+        )
+        _holders(gpu["holders"])
+        for remark in _remarks(gpu, document):
+            tables.say(f"  {remark}")
+    if others := document["other_holders"]:
+        devices = sorted({f"/dev/{device}" for group in others for device in group["devices"]})
+        tables.say(Styled(", ".join(devices), "bold"), ": held with no sign of which GPU")
+        _holders(others)
+    elif not document["gpus"]:
+        tables.say("This node has no /dev/nvidia0 or the like, and no process was seen to hold a GPU.")
+    if notes := list(_notes(document)):
+        print()
+    for note in notes:
+        tables.say(note)
+
+
+def _memory(gpu: Document) -> str | None:
+    if gpu["used_mib"] is not None:
+        return f"{gpu['used_mib']} of {gpu['total_mib']} MiB in use{' (MIG)' * gpu['mig']}"
+    return gpu["problem"] or ("its memory is the system's" if gpu["unified"] else None)
+
+
+def _holders(groups: list[Document]) -> None:
+    rows = [
+        [
+            *(group["pid"], group["count"], group["name"], group["user"] or group["uid"], group["job"], group["step"]),
+            *(tables.duration(group["age_seconds"]), tables.size(group["rss_mib"])),
+            *(Styled(group["verdict"], STYLES.get(group["verdict"], "")), group["why"]),
+        ]
+        for group in groups
+    ]
+    if rows:
+        tables.table(HEADINGS, rows, right=("PID", "COUNT", "AGE", "RAM"), indent=2)
+
+
+def _remarks(gpu: Document, document: Document) -> Iterator[str]:
+    """Where NVML's word, which is what nvidia-smi shows, differs from the rows."""
+    for blamed in gpu["blamed"]:
+        pid = blamed["pid"]
+        blames = f"NVML blames pid {pid}" + (f" for {blamed['mib']} MiB" if blamed["mib"] is not None else "")
+        if blamed["alive"] is None:
+            yield f"{blames}. It is dead, or hidden from this user."
+        elif not blamed["alive"]:
+            yield f"{blames}, but it is dead." + " The real holders are above." * bool(gpu["holders"])
+        elif unseen := next((group for group in document["unseen"] if pid in group["pids"]), None):
+            yield f"{blames}. That is a process {_whose(unseen)}, and cannot be read."
+        elif not any(pid in group["pids"] for group in gpu["holders"]):
+            yield f"{blames}, but the process that has that pid now was not seen to hold this GPU."
+    # A daemon such as nvidia-persistenced holds every GPU, and explains no memory.
+    users = any(group["job"] or accounts.is_ordinary(group["uid"], accounts.uid_min()) for group in gpu["holders"])
+    if not users and (gpu["unexplained_mib"] or 0) > verify.TOLERANCE_MIB:
+        yield f"{gpu['unexplained_mib']} MiB are in use, and no job or user was seen to hold them."
+
+
+def _whose(group: Document) -> str:
+    owner = f", {owner_name(group['job'], group['step'])}" if group["job"] else ""
+    return f"of user {group['user'] or group['uid']}{owner}"
+
+
+def _notes(document: Document) -> Iterator[str]:
+    if document["leftovers"]:
+        advice = "`gpuleash reap` ends them."
+        if document["mode"] != "enforce":
+            advice = f"With Mode={document['mode']} in {settings.PATH}, nothing ends them."
+        yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
+    elif document["mode"] != "enforce":
+        yield f"Mode={document['mode']} in {settings.PATH}, so nothing is ever ended."
+    if document["nvml_problem"]:
+        yield f"GPU memory is unknown: {document['nvml_problem']}."
+    unseen = sorted(document["unseen"], key=lambda group: not group["job"])
+    for group in unseen[:MOST_UNSEEN_LINES]:
+        yield f"Cannot see {processes(group['count'])} {_whose(group)} (pid {group['pid']}): {group['cause']}."
+    if more := sum(group["count"] for group in unseen[MOST_UNSEEN_LINES:]):
+        yield f"Cannot see {more} more, which --json lists."
+    yield from (f"Note: {notice}." for notice in document["notices"])

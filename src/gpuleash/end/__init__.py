@@ -1,0 +1,1 @@
+"""The loop that sends signals, the proof of release, and drains."""

@@ -1,0 +1,112 @@
+"""Nothing can hang a hook: its work runs in a child, and calls that may never return run in threads."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import select
+import time
+
+TYPE_CHECKING = False  # Importing typing would double the cost of a clean hook.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import TypeVar
+
+    Item = TypeVar("Item")
+    Allow = Callable[[float], None]  # Sets the deadline to so many seconds from now.
+
+STALL_SECONDS = 0.1
+MOST_THREADS = 512
+FIRST_SECONDS = 20.0  # To read the settings and the records, and to scan once.
+EXIT_SECONDS = 0.5  # A thread that is stuck in the kernel keeps a finished child from exiting.
+SIGKILL = 9  # The signal module imports enum, which a clean hook cannot afford.
+
+
+def each(work: Callable[[Item], object], items: Sequence[Item], seconds: float) -> list[Item]:
+    """Call `work` on every item, and return those for which it had not returned after `seconds`.
+
+    Whenever nothing gets done for a moment, the threads double, so stuck items do not shield the rest.
+    """
+    waiting = list(range(len(items)))[::-1]
+    begun: dict[int, float] = {}
+    done: set[int] = set()
+    errors: list[BaseException] = []
+    finished = _thread.allocate_lock()
+    finished.acquire()
+    counting = _thread.allocate_lock()
+
+    def serve() -> None:
+        while True:
+            with counting:
+                if not waiting:
+                    return
+                index = waiting.pop()
+                begun[index] = time.monotonic()
+            try:
+                work(items[index])
+            except BaseException as error:
+                errors.append(error)
+            with counting:
+                del begun[index]
+                done.add(index)
+                if len(done) == len(items):
+                    finished.release()
+
+    threads, progress = 0, 0
+    while len(done) < len(items):
+        if progress == len(done):
+            for _ in range(min(max(threads, 1), len(waiting), MOST_THREADS - threads)):
+                _thread.start_new_thread(serve, ())
+                threads += 1
+        progress = len(done)
+        finished.acquire(timeout=STALL_SECONDS)
+        with counting:
+            overdue = bool(begun) and max(begun.values()) + seconds < time.monotonic()
+            if overdue and (not waiting or threads == MOST_THREADS):
+                waiting.clear()
+                break
+    if errors:
+        raise errors[0]
+    return [item for index, item in enumerate(items) if index not in done]
+
+
+def finishes(work: Callable[[], object], seconds: float) -> bool:
+    return not each(lambda _: work(), [None], seconds)
+
+
+def run(work: Callable[[Allow], int]) -> int | None:
+    """Return what `work` returns, or None if it crashed or passed its deadline."""
+    messages, to_parent = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.close(messages)
+            code = work(lambda seconds: _say(to_parent, f"allow {seconds}"))
+            _say(to_parent, f"exit {code}")
+        finally:
+            os._exit(0)
+    os.close(to_parent)
+    result, deadline = None, time.monotonic() + FIRST_SECONDS
+    try:
+        while select.select([messages], [], [], max(0, deadline - time.monotonic()))[0]:
+            if not (lines := os.read(messages, 4096).splitlines()):
+                os.waitpid(child, 0)
+                child = 0
+                break
+            kind, value = lines[-1].split()
+            result = int(value) if kind == b"exit" else None
+            deadline = time.monotonic() + (EXIT_SECONDS if kind == b"exit" else float(value))
+    except ChildProcessError:  # The caller ignores SIGCHLD, so the kernel has reaped it.
+        child = 0
+    finally:
+        os.close(messages)
+        if child:
+            os.kill(child, SIGKILL)  # An unreaped child keeps its pid.
+    return result
+
+
+def _say(fd: int, message: str) -> None:
+    try:  # noqa: SIM105  (contextlib is too slow to import for a clean hook)
+        os.write(fd, f"{message}\n".encode())
+    except BrokenPipeError:
+        pass

@@ -1,0 +1,158 @@
+"""Asking slurmctld, through pyslurm if it works and otherwise through squeue and scontrol, with the same answers."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from gpuleash.model import JobAnswer
+from gpuleash.node import proc, programs, slurmconf
+from gpuleash.node.child import Child, NoAnswer
+
+SECONDS = 5.0  # For one question, through either way.
+OVER = {
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL"),
+    *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
+}
+FORGOTTEN = "FORGOTTEN"  # The controller answered, and no longer knows the job.
+FIRST_UNALLOCATED_ID = 0xFFFF0000  # srun --no-allocate makes up ids that the controller never hears of.
+ESLURM_INVALID_JOB_ID = 2017
+
+
+class ControllerError(Exception):
+    """No answer. Whatever was asked about counts as alive."""
+
+
+class JobRow(NamedTuple):
+    job: int
+    state: str
+    uid: int
+    end_time: int | None  # Unix time.
+
+
+class NodeState(NamedTuple):
+    flags: frozenset[str]
+    reason: str
+
+
+class Controller:
+    def __init__(self, slurm_conf: str | None) -> None:
+        self._env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCONTROL_"))}
+        self._env.pop("SLURM_CLUSTERS", None)  # It would send the question to another cluster.
+        self._env.update(SLURM_TIME_FORMAT="%s", **({"SLURM_CONF": slurm_conf} if slurm_conf else {}))
+        self._has_pyslurm = importlib.util.find_spec("pyslurm") is not None
+        self.pyslurm_failure = ""
+
+    def jobs(self, ids: Collection[int]) -> dict[int, JobAnswer]:
+        asked, ids = proc.now(), sorted(job for job in ids if job < FIRST_UNALLOCATED_ID)
+        answers = {job: JobAnswer(FORGOTTEN, True, asked) for job in ids}
+        rows = map(JobRow._make, self._ask("jobs", ids)) if ids else ()
+        # Rows that are alive come last, and so win. An array's id also brings up its other tasks.
+        for row in sorted((row for row in rows if row.job in answers), key=lambda row: row.state not in OVER):
+            ended = min(asked, proc.now() - (time.time() - row.end_time)) if row.end_time else None
+            answers[row.job] = JobAnswer(row.state, row.state in OVER, asked, ended)
+        return answers
+
+    def jobs_on(self, node: str) -> list[JobRow]:
+        """Those that are not over."""
+        return [row for row in map(JobRow._make, self._ask("jobs_on", node)) if row.state not in OVER]
+
+    def node(self, node: str) -> NodeState:
+        state, reason = self._ask("node", node)
+        return NodeState(frozenset(re.findall("[A-Z_]+", state)), re.sub(r" \[\S+@[^\]]*\]$", "", reason or ""))
+
+    def drain(self, node: str, reason: str) -> None:
+        self._ask("update", node, "DRAIN", reason)
+
+    def undrain(self, node: str) -> None:
+        """RESUME would also bring up a node that is DOWN."""
+        self._ask("update", node, "UNDRAIN", None)
+
+    def _ask(self, question: str, *arguments: object) -> Any:
+        deadline = time.monotonic() + SECONDS
+        if self._has_pyslurm and not self.pyslurm_failure:
+            try:
+                with contextlib.closing(Child(self._through_pyslurm)) as child:
+                    child.ask([question, arguments])
+                    return child.answer(SECONDS / 2)
+            except (NoAnswer, TimeoutError, OSError) as error:
+                self.pyslurm_failure = str(error) or "it did not answer in time"
+        try:
+            return getattr(_Commands(self._env, deadline), question)(*arguments)
+        except (programs.ProgramError, ValueError) as error:
+            raise ControllerError(str(error)) from None
+
+    def _through_pyslurm(self, request: Any) -> object:
+        """Importing pyslurm reads slurm.conf, and exits or crashes if its release is not Slurm's."""
+        os.environ.clear()
+        os.environ.update(self._env)
+        return getattr(_Pyslurm(), request[0])(*request[1])
+
+
+class _Commands:
+    def __init__(self, env: dict[str, str], deadline: float) -> None:
+        self._env, self._deadline = env, deadline
+
+    def _run(self, *command: str) -> str:
+        return programs.run(command, self._deadline - time.monotonic(), self._env)
+
+    def _squeue(self, selection: str) -> list[JobRow]:
+        listing = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%A %T %U %e", selection)
+        rows = (line.split() for line in listing.splitlines())
+        return [JobRow(int(job), state, int(uid), int(end) if end.isdigit() else None) for job, state, uid, end in rows]
+
+    def jobs(self, ids: list[int]) -> list[JobRow]:
+        try:
+            return self._squeue(f"--jobs={','.join(map(str, ids))}")
+        except programs.ProgramError as error:  # squeue exits 1 both for this and for a controller that is down.
+            if len(ids) == 1 and "Invalid job id specified" in str(error):
+                return []
+            raise
+
+    def jobs_on(self, node: str) -> list[JobRow]:
+        return self._squeue(f"--nodelist={node}")
+
+    def node(self, node: str) -> tuple[str, str]:
+        shown = self._run("scontrol", "--all", "show", "node", node)
+        state, reason = (re.search(rf"^ +{key}=(.*)", shown, re.MULTILINE) for key in ("State", "Reason"))
+        if not state:
+            raise ValueError(f"scontrol shows no state for {node}")
+        return state[1].split()[0], reason[1] if reason else ""
+
+    def update(self, node: str, state: str, reason: str | None) -> None:
+        self._run("scontrol", "update", f"NodeName={node}", f"State={state}", *[f"Reason={reason}"] * bool(reason))
+
+
+class _Pyslurm:
+    def __init__(self) -> None:
+        self._api = importlib.import_module("pyslurm")
+
+    def jobs(self, ids: list[int]) -> list[JobRow]:
+        try:
+            found = [self._api.Job.load(ids[0])] if len(ids) == 1 else self._api.Jobs.load().values()
+        except self._api.RPCError as error:
+            if len(ids) == 1 and error.errno == ESLURM_INVALID_JOB_ID:
+                return []
+            raise
+        return [_row(job) for job in found if job.id in ids]
+
+    def jobs_on(self, node: str) -> list[JobRow]:
+        self.node(node)  # An unknown name has to be an error, not a node with no jobs.
+        every = self._api.Jobs.load().values()
+        return [_row(job) for job in every if node in slurmconf.expand(job.allocated_nodes or "")]
+
+    def node(self, node: str) -> tuple[str, str]:
+        found = self._api.Node.load(node)
+        return found.state, found.reason
+
+    def update(self, node: str, state: str, reason: str | None) -> None:
+        self._api.Node(node).modify(self._api.Node(state=state, **({"reason": reason} if reason else {})))
+
+
+def _row(job: Any) -> JobRow:
+    return JobRow(job.id, job.state, job.user_id, job.end_time)

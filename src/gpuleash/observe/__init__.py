@@ -1,0 +1,1 @@
+"""From the adapters to a snapshot. It changes nothing."""

@@ -1,0 +1,1 @@
+"""Events, the log, metrics and words for people."""

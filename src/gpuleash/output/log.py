@@ -1,0 +1,118 @@
+"""Where events go: the JSON log, syslog and the metrics. A full, missing or dead disk stops no sweep."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import stat
+import syslog
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpuleash import settings
+from gpuleash.node import deadline, trust
+from gpuleash.settings import Settings
+from gpuleash.text import printable
+
+VERSION = 1
+SECONDS = 2.0  # For one write to one place.
+PRIORITIES = {
+    "leak": syslog.LOG_NOTICE,
+    "resume": syslog.LOG_NOTICE,
+    "notice": syslog.LOG_WARNING,
+    "drain": syslog.LOG_ERR,
+    "survivor": syslog.LOG_ERR,
+}
+
+Event = dict[str, Any]
+
+
+class Journal:
+    """Without `writes`, events are only kept, for the caller to print."""
+
+    def __init__(self, chosen: Settings, node: str, moment: str, writes: bool = True) -> None:
+        self._settings, self._writes = chosen, writes
+        self._common = {"node": node, "moment": moment, "mode": chosen.mode}
+        self._pending: list[Event] = []
+        self._broken: set[str] = set()
+        self.events: list[Event] = []  # All but the verdicts, of which there may be thousands.
+        self.gauges: dict[str, float] = {}
+
+    def record(self, event: str, message: str, **fields: object) -> None:
+        now = time.time()
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03}Z"
+        entry = {"version": VERSION, "time": stamp, "event": event, **self._common, "message": printable(message)}
+        entry.update(fields)
+        self._pending.append(entry)
+        if event != "verdict":
+            self.events.append(entry)
+
+    def notice(self, message: str) -> None:
+        if all(event["message"] != printable(message) for event in self.events):
+            self.record("notice", message)
+
+    def flush(self) -> None:
+        events, self._pending = self._pending, []
+        if not (events and self._writes):
+            return
+        lines = "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events)
+        self._write(self._settings.log_file, lambda: _append(self._settings.log_file, lines.encode()))
+        events, self._pending = events + self._pending, []  # syslog is the place left for the log's own failure.
+        self._write("syslog", lambda: _to_syslog(events))
+
+    def close(self) -> None:
+        self.flush()
+        if self._writes and (path := self._settings.metrics_file):
+            from gpuleash.output import metrics
+
+            self._write(path, lambda: metrics.update(path, self.events, self.gauges))
+        self.flush()
+
+    def _write(self, place: str, write: Callable[[], None]) -> None:
+        try:
+            if place not in self._broken and not deadline.finishes(write, SECONDS):
+                raise OSError(errno.ETIMEDOUT, "it hangs")
+        except OSError as error:
+            self._broken.add(place)
+            self.notice(f"cannot write {place}: {error.strerror or error}")
+
+
+def complain(message: str) -> None:
+    """For a hook that cannot sweep."""
+    try:
+        chosen = settings.load()
+    except settings.SettingsError as error:
+        chosen = Settings(mode="off", log_file=error.log_file or Settings.log_file)
+    moment = os.environ.get("SLURM_SCRIPT_CONTEXT", "").removeprefix("gpuleash:").removesuffix("_slurmd")
+    journal = Journal(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, moment)
+    journal.notice(message)
+    journal.close()
+
+
+def _append(path: str, lines: bytes) -> None:
+    """One write with O_APPEND, so that the lines of concurrent hooks do not mix."""
+    directory, name = os.path.split(path)
+    place = trust.open_directory(directory)
+    try:  # Command lines can hold secrets, so the log is not for everyone.
+        fd = os.open(name, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o640, dir_fd=place)
+    finally:
+        os.close(place)
+    try:
+        info = os.fstat(fd)
+        if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or trust.writable_by_users(info):
+            raise OSError(errno.EPERM, "it is not a plain file, or a user can write it")
+        if info.st_size and os.pread(fd, 1, info.st_size - 1) != b"\n" and os.fstat(fd).st_size == info.st_size:
+            lines = b"\n" + lines  # A full disk has cut the last line short.
+        if os.write(fd, lines) < len(lines):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    finally:
+        os.close(fd)
+
+
+def _to_syslog(events: list[Event]) -> None:
+    syslog.openlog("gpuleash", syslog.LOG_PID, syslog.LOG_DAEMON)
+    for event in events:
+        if event["event"] in PRIORITIES:
+            syslog.syslog(PRIORITIES[event["event"]], event["message"])
