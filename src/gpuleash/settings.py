@@ -8,10 +8,41 @@ import stat
 from gpuleash.node import trust
 from gpuleash.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 PATH = "/etc/slurm/gpuleash.conf"
 MOST_BYTES = 1 << 20
 MOST_SECONDS = 3600
+MOST_QUOTED = 100  # Characters of the admin's text in a message.
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+
+KEYS = {
+    "Mode": "mode",
+    "ReapAt": "reap_at",
+    "Scope": "scope",
+    "Unowned": "unowned",
+    "ExemptUsers": "exempt_users",
+    "ExemptPrograms": "exempt_programs",
+    "GraceSeconds": "grace_seconds",
+    "KillWaitSeconds": "kill_wait_seconds",
+    "Drain": "drain",
+    "Devices": "devices",
+    "LogFile": "log_file",
+    "MetricsFile": "metrics_file",
+}
+CHOICES = {  # The gentlest comes last.
+    "Mode": ["enforce", "warn", "audit", "off"],
+    "ReapAt": ["rank", "step", "job"],
+    "Scope": ["all", "gpu"],
+    "Unowned": ["reap", "adopt", "report"],
+    "Drain": ["yes", "no"],
+}
+BOOLEANS = {"yes": True, "true": True, "on": True, "1": True, "no": False, "false": False, "off": False, "0": False}
+PLACES = ("NodeName", "PartitionName")
+WHOLE_NODE = ("Devices", "LogFile", "MetricsFile")
+SPELLINGS = {key.lower(): key for key in (*KEYS, *PLACES)}
 
 
 class SettingsError(Exception):
@@ -31,34 +62,54 @@ class Settings:
     exempt_programs: tuple[str, ...] = ()
     grace_seconds: float = 30.0
     kill_wait_seconds: float = 60.0
+    drain: bool = True
+    devices: tuple[str, ...] = ()
     log_file: str = "/var/log/gpuleash.jsonl"
     metrics_file: str = ""
+    partitions: dict[str, Settings] = {}  # noqa: RUF012 (never changed in place)
 
     def __init__(self, **values: object) -> None:
         vars(self).update(values)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and (self._values(), self.partitions) == (other._values(), other.partitions)
 
-KEYS = {
-    "Mode": "mode",
-    "ReapAt": "reap_at",
-    "Scope": "scope",
-    "Unowned": "unowned",
-    "ExemptUsers": "exempt_users",
-    "ExemptPrograms": "exempt_programs",
-    "GraceSeconds": "grace_seconds",
-    "KillWaitSeconds": "kill_wait_seconds",
-    "LogFile": "log_file",
-    "MetricsFile": "metrics_file",
-}
-CHOICES = {
-    "Mode": ["enforce", "audit", "off"],
-    "ReapAt": ["step", "job"],
-    "Scope": ["all", "gpu"],
-    "Unowned": ["report", "reap"],
-}
+    def __hash__(self) -> int:
+        return hash(tuple(self._values().values()))
+
+    def __repr__(self) -> str:
+        return f"Settings(**{vars(self)})"
+
+    def of_partition(self, name: str | None) -> Settings:
+        """For a job whose partition is not known, do only what every partition allows."""
+        if name or not self.partitions:
+            return self.partitions.get(name or "", self)
+        return Settings(**_gentlest([each._values() for each in (self, *self.partitions.values())]))
+
+    def _values(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in KEYS.values()}
 
 
-def load(path: str = PATH) -> Settings:
+def _gentlest(rivals: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of each field that any of them sets, the value that does least."""
+    blend: dict[str, Any] = {}
+    for key, field in KEYS.items():
+        if not (values := [rival[field] for rival in rivals if field in rival]):
+            continue
+        if key in WHOLE_NODE or len(values) == 1:
+            blend[field] = values[0]
+        elif key == "Drain":
+            blend[field] = all(values)
+        elif key in CHOICES:
+            blend[field] = max(values, key=CHOICES[key].index)
+        elif key.endswith("Seconds"):
+            blend[field] = max(values)
+        else:
+            blend[field] = tuple(dict.fromkeys(entry for entries in values for entry in entries))
+    return blend
+
+
+def load(path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:
     """A missing file gives the defaults."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -69,74 +120,127 @@ def load(path: str = PATH) -> Settings:
     except FileNotFoundError:
         if os.path.islink(path):
             raise SettingsError(f"{path}: a symlink to a file that is missing") from None
-        return Settings()
+        raw, weak = b"", None
     except OSError as error:
         raise SettingsError(f"{path}: cannot read it: {error.strerror}") from None
     if weak:
         raise SettingsError(f"{path}: a user can write to {weak}. Fix: chown root {weak}; chmod go-w {weak}")
+    return parse(raw, path, node, least_grace)
+
+
+def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:
+    """The settings of the node that Slurm calls `node`. `least_grace` is Slurm's KillWait."""
     if len(raw) > MOST_BYTES:
         raise SettingsError(f"{path}: larger than {MOST_BYTES} bytes, so it is probably some other file")
-    return parse(raw, path)
-
-
-def parse(raw: bytes, path: str = PATH) -> Settings:
     text = raw.decode("utf-16", "replace") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else os.fsdecode(raw)
     lines = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    values: dict[str, object] = {}
-    first_seen: dict[str, int] = {}
-    carried, failure = "", None
+    reading = _Reading(node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0])
+    carried: list[str] = []
     for number, line in enumerate([*lines, ""], 1):
         try:
-            line = carried + _split(line, "#")[0].strip()
-            carried = line[:-1] if line.endswith("\\") else ""
-            for typed, value in _pairs(line) if line and not line.endswith("\\") else ():
-                key = _known_key(typed)
-                if key in first_seen:
-                    raise ValueError(f"{key} is already set on line {first_seen[key]}. Keep one of the two")
-                first_seen[key] = number
-                values[KEYS[key]] = _value(key, value)
+            line = _split(line, "#")[0].strip()
+            carried.append(line.removesuffix("\\"))
+            if not line.endswith("\\"):
+                line, carried = "".join(carried), []
+                if line:
+                    reading.take(_pairs(line), min(number, len(lines)))
         except ValueError as error:
-            failure = failure or SettingsError(printable(f"{path}, line {min(number, len(lines))}: {error}"))
-    settings = Settings(**values)
-    if failure:
-        failure.log_file = settings.log_file
+            reading.fail(min(number, len(lines)), error)
+    base = {"grace_seconds": max(Settings.grace_seconds, least_grace), **reading.general, **reading.this_node}
+    if reading.failure:
+        failure = SettingsError(printable(f"{path}, {reading.failure}"))
+        failure.log_file = Settings(**base).log_file
         raise failure
-    return settings
+    partitions = {
+        name: Settings(**base | _gentlest([reading.this_node, own])) for name, own in reading.partitions.items()
+    }
+    return Settings(**base, partitions=partitions)
+
+
+class _Reading:
+    """What the lines so far have set, and where."""
+
+    def __init__(self, node: str) -> None:
+        self.general: dict[str, Any] = {}
+        self.this_node: dict[str, Any] = {}
+        self.partitions: dict[str, dict[str, Any]] = {}
+        self.failure = ""
+        self._node = node
+        self._set_on: dict[tuple[str, str, str], int] = {}
+
+    def fail(self, number: int, error: ValueError) -> None:
+        self.failure = self.failure or f"line {number}: {error}"
+
+    def take(self, pairs: list[tuple[str, str]], number: int) -> None:
+        kind, place, values = SPELLINGS.get(pairs[0][0].lower(), ""), "", self.general
+        if kind in PLACES:
+            place, pairs = _unquote(pairs[0][1]), pairs[1:]
+            values = self._values_at(kind, place)
+            if not pairs:
+                raise ValueError(f"this {kind} line sets nothing. Put its settings on the same line")
+        else:
+            kind = ""
+        for typed, value in pairs:
+            if self.failure and typed.lower() != "logfile":  # All that still matters is where to complain.
+                continue
+            try:
+                key = _known_key(typed)
+                if kind == "PartitionName" and key in WHOLE_NODE:
+                    raise ValueError(f"{key} is for a whole node, which partitions share. Move it off this line")
+                if first := self._set_on.get((kind, place, key)):
+                    raise ValueError(f"{key} is already set on line {first}. Keep one of the two")
+                self._set_on[kind, place, key] = number
+                values[KEYS[key]] = _value(key, _unquote(value), self._node)
+            except ValueError as error:
+                self.fail(number, error)
+
+    def _values_at(self, kind: str, place: str) -> dict[str, Any]:
+        if place.lower() in ("", "default") or (kind, place) == ("NodeName", "ALL"):
+            raise ValueError(f"{kind} cannot be '{place}'. For settings that hold everywhere, leave {kind}= out")
+        if kind == "NodeName":
+            from gpuleash import hostlist
+
+            return self.this_node if hostlist.contains(place, self._node) else {}
+        if len(place.split()) > 1 or _has_any(place, ",;*?[]="):
+            raise ValueError(f"{kind} cannot be {_quoted(place)}. Name one partition, and give each its own line")
+        return self.partitions.setdefault(place, {})
 
 
 def _split(text: str, separator: str) -> list[str]:
     """Split at each separator that is outside quotes. After a `#`, quotes mean nothing."""
-    pieces, closing = [""], ""
-    for char in text:
+    if not _has_any(text, "".join(QUOTES)):
+        return text.split(separator)
+    pieces, start, closing = [], 0, ""
+    for at, char in enumerate(text):
         if closing:
             closing = "" if char == closing else closing
         elif char == separator:
+            pieces.append(text[start:at])
+            start = at + 1
             if separator == "#":
                 break
-            pieces.append("")
-            continue
-        elif char in QUOTES and not pieces[-1][-1:].isalnum():
+        elif char in QUOTES and not text[at - 1 : at].isalnum():
             closing = QUOTES[char]
-        pieces[-1] += char
     if closing:
         raise ValueError(f"a quote is not closed. Add {closing} after the value")
-    return pieces
+    return [*pieces, text[start:]]
 
 
 def _pairs(line: str) -> list[tuple[str, str]]:
     """As in slurm.conf, one line may hold several settings."""
     key, *pieces = _split(line, "=")
     if not pieces:
-        raise ValueError(f"expected Key=Value, found '{line[:60]}'. Add the =, or start the line with #")
-    pairs, value = [], ""
+        raise ValueError(f"expected Key=Value, found {_quoted(line)}. Add the =, or start the line with #")
+    pairs = []
+    value: list[str] = []
     for piece in pieces[:-1]:
         words = piece.rsplit(None, 1)
         if len(words) == 2 and words[1].isalpha():
-            pairs.append((key.strip(), (value + words[0]).strip()))
-            key, value = words[1], ""
+            pairs.append((key.strip(), "=".join([*value, words[0]])))
+            key, value = words[1], []
         else:
-            value += piece + "="
-    return [*pairs, (key.strip(), (value + pieces[-1]).strip())]
+            value.append(piece)
+    return [*pairs, (key.strip(), "=".join([*value, pieces[-1]]))]
 
 
 def _unquote(value: str) -> str:
@@ -145,43 +249,76 @@ def _unquote(value: str) -> str:
     return value[1:-1].strip() if closing and value.find(closing, 1) == len(value) - 1 else value
 
 
+def _has_any(text: str, chars: str) -> bool:
+    return any(map(text.__contains__, chars))
+
+
+def _quoted(typed: str) -> str:
+    return f"'{typed[:MOST_QUOTED]}{'...' * (len(typed) > MOST_QUOTED)}'"
+
+
 def _suggestion(typed: str, known: list[str]) -> str:
     import difflib
 
     by_lower = {word.lower(): word for word in known}
-    close = difflib.get_close_matches(typed.lower(), by_lower, 1, 0.55)
+    close = difflib.get_close_matches(typed[:MOST_QUOTED].lower(), by_lower, 1, 0.55)
     return f"Did you mean {by_lower[close[0]]}?" if close else f"Use one of: {', '.join(known)}"
 
 
 def _known_key(typed: str) -> str:
-    for key in KEYS:
-        if key.lower() == typed.lower():
-            return key
-    raise ValueError(f"unknown key '{typed}'. {_suggestion(typed, list(KEYS))}")
+    if not (key := SPELLINGS.get(typed.lower())):
+        raise ValueError(f"unknown key {_quoted(typed)}. {_suggestion(typed, [*KEYS, *PLACES])}")
+    if key in PLACES:
+        raise ValueError(f"{key} must start its line, and a line takes only one of NodeName and PartitionName")
+    return key
 
 
-def _value(key: str, typed: str) -> object:
-    value = _unquote(typed)
+def _value(key: str, value: str, node: str) -> object:
+    if key == "Drain" and value.lower() in BOOLEANS:
+        return BOOLEANS[value.lower()]
     if key in CHOICES:
         if value.lower() not in CHOICES[key]:
-            raise ValueError(f"{key} cannot be '{value}'. {_suggestion(value, CHOICES[key])}")
+            raise ValueError(f"{key} cannot be {_quoted(value)}. {_suggestion(value, CHOICES[key])}")
         return value.lower()
     if key.endswith("Seconds"):
         if not (value.isascii() and value.replace(".", "", 1).isdigit() and float(value) <= MOST_SECONDS):
-            raise ValueError(f"{key} cannot be '{value}'. Give 0 to {MOST_SECONDS}, with no unit, as in {key}=30")
+            raise ValueError(
+                f"{key} cannot be {_quoted(value)}. Give 0 to {MOST_SECONDS}, with no unit, as in {key}=30"
+            )
         return float(value)
+    if key == "MetricsFile" and value.lower() in ("", "none"):
+        return ""
     if key.endswith("File"):
-        return "" if key == "MetricsFile" and value.lower() in ("", "none") else _absolute(key, value)
-    items = [item for piece in _split(value, ",") if (item := _unquote(piece))]
+        return _absolute(key, value).replace("%n", node)
     if value.lower() == "none":
         return ()
-    for item in items:
-        if ";" in item or " /" in item or (key == "ExemptUsers" and len(item.split()) > 1):
-            raise ValueError(f"{key} has '{item}' as one entry. Separate entries with commas")
-    return tuple(items if key == "ExemptUsers" else (_absolute(key, item) for item in items))
+    if value.startswith("[") and value.endswith("]"):  # A list, as YAML and templates write it.
+        value = value[1:-1]
+    return tuple(_entry(key, entry) for piece in _split(value, ",") if (entry := _unquote(piece)))
+
+
+def _entry(key: str, entry: str) -> str:
+    """An entry that would silently match nothing is refused."""
+    users = key == "ExemptUsers"
+    if ";" in entry or " /" in entry or ":/" in entry or (users and (len(entry.split()) > 1 or _has_any(entry, ":|"))):
+        raise ValueError(f"{key} has {_quoted(entry)} as one entry. Separate entries with commas")
+    if users:
+        first, dash, last = entry.partition("-")
+        several = entry == "ALL" or (dash and first.isdigit() and last.isdigit()) or _has_any(entry, "*?[]{}()")
+        if several or entry == "@" or entry[0] in "%+-!$^<" or _has_any(entry, '/="'):
+            raise ValueError(f"{key} cannot have {_quoted(entry)}. Give whole names, uids or @group, with commas")
+        return entry
+    _absolute(key, entry)
+    if key == "ExemptPrograms" and _has_any(entry, "*?[") and not os.path.lexists(entry):
+        raise ValueError(f"{key} takes no pattern such as {_quoted(entry)}. Give each program's whole path")
+    if key == "Devices":
+        sets = [piece.partition("]")[0] for piece in entry.split("[")[1:]]
+        if "{" in entry or any(one.count("-") == 1 and one.replace("-", "").isdigit() and one[3:] for one in sets):
+            raise ValueError(f"{key} takes globs, and {_quoted(entry)} has a range. Use *, as in /dev/dri/renderD*")
+    return entry
 
 
 def _absolute(key: str, path: str) -> str:
     if not path.startswith("/") or path.endswith("/") or "\0" in path:
-        raise ValueError(f"{key} cannot be '{path}'. Give the whole path of a file, starting with /")
+        raise ValueError(f"{key} cannot be {_quoted(path)}. Give the whole path of a file, starting with /")
     return path

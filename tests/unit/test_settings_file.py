@@ -1,5 +1,7 @@
 """Settings as people type them."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from gpuleash import settings
 
+KEYS = [f"{key}=".encode() for key in settings.SPELLINGS]
 CLEAN = """\
 Mode=audit
 ReapAt=job
@@ -57,7 +60,7 @@ TYPED = {
 
 @pytest.mark.parametrize("form", TYPED)
 def test_each_form_means_the_same(form):
-    assert vars(settings.parse(TYPED[form])) == MEANING
+    assert settings.parse(TYPED[form]) == settings.Settings(**MEANING)
 
 
 @pytest.mark.parametrize("text", [b"", b"\n\n", b"# Mode=off", b"\xef\xbb\xbf"])
@@ -74,7 +77,7 @@ def test_an_empty_file_gives_the_defaults(text):
         ("Colour=red", "Use one of: Mode,"),
         ("scope=all", "already set on line 1"),
         ("Mode=audti", "Did you mean audit?"),
-        ("Mode=", "Use one of: enforce, audit, off"),
+        ("Mode=", "Use one of: enforce, warn, audit, off"),
         ("Mode audit", "Add the ="),
         ('Mode="audit', 'Add " after'),
         ("GraceSeconds=30s", "with no unit"),
@@ -82,6 +85,36 @@ def test_an_empty_file_gives_the_defaults(text):
         ("KillWaitSeconds=nan", "Give 0 to 3600"),
         ("ExemptUsers=ana ben", "with commas"),
         ("ExemptPrograms=Xorg", "starting with /"),
+        ("ExemptUsers=svc-*", "whole names, uids or @group"),
+        ("ExemptUsers=ana,svc[1-3]", "whole names"),
+        ("ExemptUsers=[ana, ben", "whole names"),
+        ("ExemptUsers={ana,ben}", "whole names"),
+        ("ExemptUsers=%staff", "@group"),
+        ("ExemptUsers=@", "@group"),
+        ("ExemptUsers=1000-1999", "whole names"),
+        ("ExemptUsers=ana,Mode=audit", "whole names"),
+        ("ExemptUsers=ana:ben", "with commas"),
+        ("ExemptPrograms=/bin/a:/bin/b", "with commas"),
+        ("ExemptPrograms=/opt/*/bin/serve", "no pattern"),
+        ("Devices=renderD*", "starting with /"),
+        ("Devices=/dev/dri/renderD[128-135]", "Use *"),
+        ("Drain=never", "Use one of: yes, no"),
+        ("Partition=serve Mode=audit", "Did you mean PartitionName?"),
+        ("PartitionName=serve", "on the same line"),
+        ("PartitionName=a,b Mode=off", "its own line"),
+        ("PartitionName=DEFAULT Mode=off", "leave PartitionName= out"),
+        ("PartitionName=serve LogFile=/a", "for a whole node"),
+        ("PartitionName=serve MetricsFile=/a", "for a whole node"),
+        ("PartitionName=serve Devices=/dev/a", "for a whole node"),
+        ("PartitionName=serve Mode=off Mode=audit", "already set on line 3"),
+        ("Mode=audit NodeName=elsewhere", "must start its line"),
+        ("NodeName=a PartitionName=b Mode=off", "only one of"),
+        ("NodeName=elsewhere Mode=audti", "Did you mean audit?"),
+        ("NodeName=gpu* Mode=off", "as in slurm.conf"),
+        ("NodeName=gpu[1-4 Mode=off", "not closed"),
+        ("NodeName=gpu[4-1] Mode=off", "not a range"),
+        ("NodeName=gpu[1-] Mode=off", "not a range"),
+        ("NodeName=gpu1 gpu2 Mode=off", "as in slurm.conf"),
         ("LogFile=~/log", "starting with /"),
         ("Mode=\x1b[2J", "'\\x1b[2J'"),
     ],
@@ -94,11 +127,128 @@ def test_an_error_names_the_file_the_line_and_the_likely_fix(line, fix):
 
 
 @hypothesis(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(
-    st.lists(st.sampled_from([*(key.encode() for key in settings.KEYS), *(bytes([c]) for c in b"=\"'#\\\n, /\0\xff1")]))
-)
+@given(st.lists(st.sampled_from([*KEYS, *(bytes([c]) for c in b"=\"'#\\\n, /\0\xff1[]-@")])))
 def test_any_file_gives_settings_or_a_printable_error(pieces):
     try:
         assert settings.parse(b"".join(pieces)).mode == "enforce"
     except settings.SettingsError as error:
         assert str(error).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("Mode=warn ReapAt=rank Unowned=adopt", {"mode": "warn", "reap_at": "rank", "unowned": "adopt"}),
+        ("Drain=No", {"drain": False}),
+        ("Drain=False", {"drain": False}),
+        ("Drain=yes", {}),
+        ("Devices=/dev/dri/renderD*, /dev/accel[0-7]", {"devices": ("/dev/dri/renderD*", "/dev/accel[0-7]")}),
+        ("ExemptUsers=[ana, @serving]", {"exempt_users": ("ana", "@serving")}),
+        ("ExemptUsers=['ana', 'ben']", {"exempt_users": ("ana", "ben")}),
+        ("ExemptUsers=[]", {}),
+        (r"ExemptUsers=AD\ana,o'b@x.org,pc$,svc-1", {"exempt_users": (r"AD\ana", "o'b@x.org", "pc$", "svc-1")}),
+        ("ExemptPrograms=/usr/bin/[", {"exempt_programs": ("/usr/bin/[",)}),
+        ("LogFile=/%n/a=%d MetricsFile=/%n.prom", {"log_file": "/gpu7/a=%d", "metrics_file": "/gpu7.prom"}),
+    ],
+)
+def test_a_value_is_read_as_meant(line, meaning):
+    assert settings.parse(line.encode(), node="gpu7") == settings.Settings(**meaning)
+
+
+def test_settings_are_equal_only_if_every_partition_is():
+    assert settings.parse(b"PartitionName=a Mode=off") == settings.parse(b"partitionname = a  mode = OFF")
+    assert settings.parse(b"PartitionName=a Mode=off") != settings.parse(b"PartitionName=a Mode=audit")
+    assert len({settings.Settings(), settings.Settings(mode="enforce"), settings.Settings(drain=False)}) == 2
+
+
+def test_an_unset_grace_is_slurms_and_at_least_30(tmp_path):
+    assert [settings.load(str(tmp_path / "none"), least_grace=wait).grace_seconds for wait in (5, 90)] == [30, 90]
+    chosen = settings.parse(b"PartitionName=a GraceSeconds=2\nPartitionName=b Mode=off", least_grace=90)
+    assert [chosen.of_partition(name).grace_seconds for name in "abc"] == [2, 90, 90]
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "inside", "outside"),
+    [
+        ("gpu1", "gpu1", "gpu10 gpu xgpu1"),
+        ("gpu[08-10,12], login", "gpu08 gpu10 gpu12 login", "gpu8 gpu11 gpu010 gpu login1"),
+        ("gpu[8-10]", "gpu8 gpu10", "gpu08 gpu1"),
+        ("r[1-2]-n[01-16].ib", "r2-n16.ib", "r3-n01.ib r1-n01"),
+        ("n[1-20][1-3]", "n11 n203", "n14 n1"),
+        ("n[0-999999999999999]", "n0 n123456789012", "n m1"),
+    ],
+)
+def test_a_nodes_line_holds_only_on_its_nodes(hostlist, inside, outside):
+    text = f"NodeName={hostlist} Mode=audit\nMode=warn".encode()
+    assert {settings.parse(text, node=node).mode for node in inside.split()} == {"audit"}
+    assert {settings.parse(text, node=node).mode for node in outside.split()} == {"warn"}
+
+
+def test_the_later_of_two_lines_for_a_node_holds():
+    text = b"NodeName=n[1-9] Mode=audit Scope=gpu\nNodeName=n5 Mode=enforce"
+    assert settings.parse(text, node="n5") == settings.Settings(scope="gpu")
+
+
+def test_the_nodes_name_is_slurms_or_else_the_hosts(monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "gpu7")
+    assert settings.parse(b"LogFile=/%n").log_file == "/gpu7"
+    monkeypatch.delenv("SLURMD_NODENAME")
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(["", "pod-3.example.org", "", "", ""]))
+    assert settings.parse(b"LogFile=/%n").log_file == "/pod-3"
+
+
+def test_a_partition_has_its_own_settings_over_the_general_ones():
+    chosen = settings.parse(b"PartitionName=debug Mode=enforce ExemptUsers=ben\nMode=audit Scope=gpu ExemptUsers=ana")
+    assert chosen.of_partition("debug") == settings.Settings(scope="gpu", exempt_users=("ben",))
+    assert chosen.of_partition("other") is chosen and chosen.mode == "audit"
+
+
+def test_where_a_node_and_a_partition_disagree_the_gentler_holds():
+    text = b"NodeName=n1 Mode=off GraceSeconds=1 Scope=gpu\nPartitionName=a Mode=enforce GraceSeconds=9"
+    assert settings.parse(text, node="n1").partitions == {
+        "a": settings.Settings(mode="off", grace_seconds=9, scope="gpu")
+    }
+
+
+def test_an_unknown_partition_gets_the_gentlest_of_all():
+    text = b"""ReapAt=rank Unowned=reap ExemptUsers=ana LogFile=/log
+        PartitionName=a Mode=warn ReapAt=job ExemptUsers=@b GraceSeconds=90 KillWaitSeconds=1
+        PartitionName=b Mode=audit Scope=gpu Unowned=adopt ExemptPrograms=/b Drain=no"""
+    blend = b"""Mode=audit ReapAt=job Scope=gpu Unowned=adopt ExemptUsers=ana,@b ExemptPrograms=/b
+        GraceSeconds=90 Drain=no LogFile=/log"""
+    assert settings.parse(text).of_partition(None) == settings.parse(blend)
+
+
+def test_an_error_is_logged_where_this_nodes_good_lines_say():
+    with pytest.raises(settings.SettingsError) as raised:
+        settings.parse(b"Mod=off\nNodeName=n1 Scop=gpu LogFile=/%n.log\nNodeName=n2 LogFile=/other", node="n1")
+    assert raised.value.log_file == "/n1.log"
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [
+        ("", "x"),
+        ("Mode=", "x"),
+        ("Mode='' ", "x"),
+        ("Mode=", "="),
+        ("", "Mod=x\n"),
+        ("", "Mod=x "),
+        ("ExemptUsers=", "a,\\\n"),
+        ("NodeName=n", "[1-9]"),
+        ("NodeName=n[", "1"),
+    ],
+)
+def test_a_megabyte_of_nonsense_gets_a_short_error(start, repeated):
+    """In quadratic time, these would run into the test's time limit."""
+    text = start + repeated * (1_000_000 // len(repeated)) + ";"
+    with pytest.raises(settings.SettingsError) as raised:
+        settings.parse(text.encode())
+    assert len(str(raised.value)) < 400
+
+
+def test_a_long_list_is_read_up_to_the_stated_size():
+    names = tuple(f"user{number}" for number in range(80_000))
+    assert settings.parse(f"ExemptUsers={','.join(names)}".encode()).exempt_users == names
+    with pytest.raises(settings.SettingsError, match="larger than 1048576 bytes"):
+        settings.parse(b"#" * (settings.MOST_BYTES + 1))
