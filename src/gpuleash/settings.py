@@ -113,10 +113,12 @@ def load(path: str = PATH, node: str = "", least_grace: float = 30.0) -> Setting
     """A missing file gives the defaults."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            info = os.fstat(file.fileno())
+            if not stat.S_ISREG(info.st_mode):
                 raise SettingsError(f"{path}: not a regular file")
             raw = file.read(MOST_BYTES + 1)
-        weak = trust.weak_point(path)
+        # In a sticky directory, a user could remove the file between the reading and the check.
+        weak = trust.weak_point(path) or (path if trust.owned_by_user(info) else None)
     except FileNotFoundError:
         if os.path.islink(path):
             raise SettingsError(f"{path}: a symlink to a file that is missing") from None
@@ -309,12 +311,12 @@ def _entry(key: str, entry: str) -> str:
             raise ValueError(f"{key} cannot have {_quoted(entry)}. Give whole names, uids or @group, with commas")
         return entry
     _absolute(key, entry)
-    if key == "ExemptPrograms" and _has_any(entry, "*?[") and not os.path.lexists(entry):
+    ranges = [inside for piece in entry.split("[")[1:] if "-" in (inside := piece.partition("]")[0])]
+    if key == "ExemptPrograms" and (ranges or _has_any(entry, "*?")) and not os.path.lexists(entry):
         raise ValueError(f"{key} takes no pattern such as {_quoted(entry)}. Give each program's whole path")
-    if key == "Devices":
-        sets = [piece.partition("]")[0] for piece in entry.split("[")[1:]]
-        if "{" in entry or any(one.count("-") == 1 and one.replace("-", "").isdigit() and one[3:] for one in sets):
-            raise ValueError(f"{key} takes globs, and {_quoted(entry)} has a range. Use *, as in /dev/dri/renderD*")
+    # gres.conf's [128-135] means something else in a glob.
+    if key == "Devices" and ("{" in entry or any(len(one) > 3 and one.replace("-", "", 1).isdigit() for one in ranges)):
+        raise ValueError(f"{key} takes globs, and {_quoted(entry)} has a range. Use *, as in /dev/dri/renderD*")
     return entry
 
 

@@ -96,6 +96,7 @@ def test_an_empty_file_gives_the_defaults(text):
         ("ExemptUsers=ana:ben", "with commas"),
         ("ExemptPrograms=/bin/a:/bin/b", "with commas"),
         ("ExemptPrograms=/opt/*/bin/serve", "no pattern"),
+        ("ExemptPrograms=/bin/python3.[0-9]", "no pattern"),
         ("Devices=renderD*", "starting with /"),
         ("Devices=/dev/dri/renderD[128-135]", "Use *"),
         ("Drain=never", "Use one of: yes, no"),
@@ -147,7 +148,7 @@ def test_any_file_gives_settings_or_a_printable_error(pieces):
         ("ExemptUsers=['ana', 'ben']", {"exempt_users": ("ana", "ben")}),
         ("ExemptUsers=[]", {}),
         (r"ExemptUsers=AD\ana,o'b@x.org,pc$,svc-1", {"exempt_users": (r"AD\ana", "o'b@x.org", "pc$", "svc-1")}),
-        ("ExemptPrograms=/usr/bin/[", {"exempt_programs": ("/usr/bin/[",)}),
+        ("ExemptPrograms=/bin/[,/opt/[old]/a", {"exempt_programs": ("/bin/[", "/opt/[old]/a")}),
         ("LogFile=/%n/a=%d MetricsFile=/%n.prom", {"log_file": "/gpu7/a=%d", "metrics_file": "/gpu7.prom"}),
     ],
 )
