@@ -139,3 +139,15 @@ def test_the_docs_and_the_alerts_name_only_metrics_that_a_node_writes(cluster, t
     written = set(re.findall(r"^gpuleash_\w+", textfile.text(), re.MULTILINE))
     assert set(re.findall(r"gpuleash_\w+", (CHECKOUT / "docs/monitoring.md").read_text())) == written
     assert set(re.findall(r"gpuleash_\w+", (CHECKOUT / "packaging/prometheus/alerts.yml").read_text())) < written
+
+
+def test_trespassing_jobs_are_a_gauge(node):
+    code = """
+from gpuleash.output.log import Journal
+from gpuleash.settings import Settings
+journal = Journal(Settings(metrics_file="/run/m.prom"), "node1", "health")
+journal.gauges["trespassing_jobs"] = 2
+journal.close()
+"""
+    node.ok('python -c "$CODE" && promtool check metrics </run/m.prom', "root", CODE=code)
+    assert "# TYPE gpuleash_trespassing_jobs gauge\ngpuleash_trespassing_jobs 2\n" in node.read("/run/m.prom")

@@ -70,3 +70,16 @@ def test_a_syslog_daemon_that_stopped_reading_holds_up_no_job(cluster, syslog):
         assert [event["outcome"] for event in cluster.log("leak")] == ["ended"]
         assert "cannot write syslog: it hangs" in [event["message"] for event in cluster.log("notice")]
         assert cluster.reason() == "none"
+
+
+def test_a_trespass_and_a_wait_are_notices(cluster, syslog):
+    code = """
+from gpuleash.output.log import Journal
+from gpuleash.settings import Settings
+journal = Journal(Settings(), "node1", "health")
+for event in ("trespass", "followed", "waited"):
+    journal.record(event, event)
+journal.close()
+"""
+    cluster.ok('python -c "$CODE"', "root", CODE=code)
+    assert received(syslog) == [(NOTICE, "trespass"), (NOTICE, "waited")]

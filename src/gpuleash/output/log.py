@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import fcntl
 import json
 import os
 import stat
 import syslog
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuleash import settings
-from gpuleash.node import deadline, trust
+from gpuleash.node import deadline, state, trust
+from gpuleash.output import pipe
 from gpuleash.settings import Settings
 from gpuleash.text import printable
 
@@ -21,6 +24,8 @@ SECONDS = 2.0  # For one write to one place.
 PRIORITIES = {
     "leak": syslog.LOG_NOTICE,
     "resume": syslog.LOG_NOTICE,
+    "trespass": syslog.LOG_NOTICE,
+    "waited": syslog.LOG_NOTICE,
     "notice": syslog.LOG_WARNING,
     "drain": syslog.LOG_ERR,
     "survivor": syslog.LOG_ERR,
@@ -57,10 +62,9 @@ class Journal:
         events, self._pending = self._pending, []
         if not (events and self._writes):
             return
-        lines = "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events)
-        self._write(self._settings.log_file, lambda: _append(self._settings.log_file, lines.encode()))
-        events, self._pending = events + self._pending, []  # syslog is the place left for the log's own failure.
-        self._write("syslog", lambda: _to_syslog(events))
+        self._write(self._settings.log_file, lambda: _to_log(self._settings.log_file, events))
+        said, self._pending = events + self._pending, []  # syslog is the place left for the log's own failure.
+        self._write("syslog", lambda: _to_syslog(said))
 
     def close(self) -> None:
         self.flush()
@@ -91,6 +95,17 @@ def complain(message: str) -> None:
     journal.close()
 
 
+def _to_log(path: str, events: list[Event]) -> None:
+    try:
+        plain = stat.S_ISREG(os.lstat(path).st_mode)
+    except FileNotFoundError:
+        plain = True
+    if plain:
+        _append(path, "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events).encode())
+    else:
+        pipe.write(path, events)
+
+
 def _append(path: str, lines: bytes) -> None:
     """One write with O_APPEND, so that the lines of concurrent hooks do not mix."""
     directory, name = os.path.split(path)
@@ -103,12 +118,29 @@ def _append(path: str, lines: bytes) -> None:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or trust.writable_by_users(info):
             raise OSError(errno.EPERM, "it is not a plain file, or a user can write it")
-        if info.st_size and os.pread(fd, 1, info.st_size - 1) != b"\n" and os.fstat(fd).st_size == info.st_size:
-            lines = b"\n" + lines  # A full disk has cut the last line short.
-        if os.write(fd, lines) < len(lines):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with _turn(info.st_ino):
+            size = os.fstat(fd).st_size
+            if size and os.pread(fd, 1, size - 1) not in (b"\n", b""):  # logrotate may just have emptied it.
+                lines = b"\n" + lines  # A full disk has cut the last line short.
+            if os.write(fd, lines) < len(lines):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
         os.close(fd)
+
+
+@contextlib.contextmanager
+def _turn(inode: int) -> Iterator[None]:
+    """A file grows a page at a time, so another sweep's write in progress looks like a line that was cut short.
+
+    Whoever can read the log could lock it, so the lock is a byte of a file that only root can open. Each log has its
+    own byte, so a sweep that is stuck on a dead disk does not hold up the log that replaces it.
+    """
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # Without /run, the events matter more.
+            lock = os.open(f"{state.directory(create=True)}/log.lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            held.callback(os.close, lock)
+            fcntl.lockf(lock, fcntl.LOCK_EX, 1, inode % (1 << 31))
+        yield
 
 
 def _to_syslog(events: list[Event]) -> None:

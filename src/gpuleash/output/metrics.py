@@ -26,6 +26,7 @@ FAMILIES = {
     "gpuleash_notices_total": "Times that something could not be read, written or asked. The log says what.",
     "gpuleash_survivors": "GPU holders that outlive SIGKILL.",
     "gpuleash_unowned_holders": "Ordinary users' GPU holders that no job is known to have started.",
+    "gpuleash_trespassing_jobs": "Running jobs that are on a GPU that they were not given.",
     "gpuleash_unreadable_processes": "Suspects that could not be read.",
     "gpuleash_last_health_timestamp_seconds": "When gpuleash health last ran.",
 }
