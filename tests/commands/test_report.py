@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import itertools
 import json
 import lzma
 from datetime import datetime, timedelta, timezone
@@ -22,6 +23,28 @@ def leak(**fields):
     return json.dumps(event | fields).encode() + b"\n"
 
 
+def timed(clock, hours, **fields):
+    """A leak that has an id, and has pinned its GPUs for `hours` when the clock shows this."""
+    new = {"leak": "a", "array": None, "program": "/usr/bin/python3", "pinned_seconds": hours * 3600}
+    return leak(**new | {"time": f"2026-03-01T{clock}:00.000Z"} | fields)
+
+
+def followed(clock, hours, **fields):
+    event = json.loads(timed(clock, hours, event="followed", gone=False)) | fields
+    absent = ("outcome", "processes", "held_mib", "reclaimed_mib", "array")
+    return json.dumps({key: value for key, value in event.items() if key not in absent}).encode() + b"\n"
+
+
+def verdict(pid, **fields):
+    event = {"event": "verdict", "mode": "enforce", "action": "end", "reason": "job-over", "why": "its job is over"}
+    return leak(**event | {"pid": pid, "start": 5, "step": "0", "command": f"python train{pid}.py"} | fields)
+
+
+def signal(name, pids, clock="12:01", **fields):
+    event = {"version": 1, "time": f"2026-03-01T{clock}:00.000Z", "event": "signal", "node": "node1", "job": 41}
+    return json.dumps(event | {"signal": name, "pids": pids} | fields).encode() + b"\n"
+
+
 def report(node, arguments="", **env):
     return json.loads(node.ok(f"gpuleash report --json {arguments}", "root", **env))
 
@@ -30,9 +53,9 @@ def report(node, arguments="", **env):
 def over(tmp_path, capsys):
     """Reports on one log with these bytes."""
 
-    def run(data, *arguments, as_json=True):
+    def run(data, *arguments, as_json=True, code=0):
         (tmp_path / "log").write_bytes(data)
-        assert cli.main(["report", str(tmp_path / "log"), *arguments, *["--json"] * as_json]) == 0
+        assert cli.main(["report", str(tmp_path / "log"), *arguments, *["--json"] * as_json]) == code
         shown = capsys.readouterr().out
         return json.loads(shown) if as_json else shown
 
@@ -107,6 +130,12 @@ def test_no_log_is_no_leak_but_an_unreadable_or_misnamed_one_is_an_error(node):
         *(leak()[:50] + b"\n", b"\xff\xfe\n", b"[]\n", b"null\n", b"{}\n", b"[" * 100000 + b"\n"),
         *(leak(processes="2"), leak(processes=-1), leak(time="soon"), leak(time=5), leak(outcome=[])),
         *(leak(reclaimed_mib={"0": float("nan")}), leak(reclaimed_mib=[]), leak(gpus=[[0]]), leak(user=7)),
+        *(
+            timed("12:00", -1),
+            timed("12:00", float("nan")),
+            timed("12:00", 1, leak=[]),
+            followed("12:00", 1, leak=None),
+        ),
     ],
     ids=lambda line: str(len(line)),
 )
@@ -136,7 +165,7 @@ def test_each_outcome_and_each_drain_is_counted_apart(over):
     log = b"".join(leak(outcome=kind, reclaimed_mib={}) for kind in ("ended", "finished", "left", "would-end"))
     log += leak(event="survivor") + leak(event="drain")
     counts = dict.fromkeys(("ended", "finished", "left", "would_end"), 2) | {"survivors": 1, "drains": 1, "resumes": 0}
-    assert over(log)["total"] == {"leaks": 4, "reclaimed_mib": None, "would_reclaim_mib": 100, **counts}
+    assert over(log)["total"] == {"leaks": 4, "gpu_hours": 0, "reclaimed_mib": None, "would_reclaim_mib": 100, **counts}
     assert "1 process outlived SIGKILL: 1 drain, 0 lifted" in over(log, as_json=False)
 
 
@@ -173,5 +202,150 @@ def test_a_bad_period_is_refused(node, arguments):
 def test_long_tables_are_cut_with_a_word_and_users_text_stays_text(over):
     log = b"".join(leak(job=job, name="[/b]\x1b[2J\ud800") for job in range(1, 31))
     shown = over(log, as_json=False)
-    assert "the first 20 of 30" in shown and shown.count(r"[/b]\x1b[2J\ud800") == 20
-    assert over(log, "--top", "0", as_json=False).count("[/b]") == 30
+    assert "the first 20 of 30" in shown and shown.partition("By job")[2].count(r"[/b]\x1b[2J\ud800") == 20
+    assert over(log, "--top", "0", as_json=False).partition("By job")[2].count("[/b]") == 30
+
+
+AUDITED = {"outcome": "would-end", "mode": "audit", "reclaimed_mib": {}}
+
+
+def figures(document, *keys):
+    return tuple(document["total"][key] for key in keys)
+
+
+def test_a_leak_that_was_audited_followed_and_ended_counts_once_in_any_order(over):
+    events = [timed("10:00", 0, **AUDITED), followed("11:00", 1), timed("13:00", 3)]
+    for order in itertools.permutations(events):
+        total = figures(over(b"".join(order)), "leaks", "gpu_hours", "ended", "would_end", "would_reclaim_mib")
+        assert total == (1, 3, 2, 0, None)
+
+
+def test_a_leaks_processes_add_up_over_its_events(over):
+    log = timed("09:00", 0, processes=1) + timed("10:00", 0, processes=9, **AUDITED)
+    log += timed("11:00", 1, processes=3) + timed("11:00", 1, processes=2, outcome="finished", reclaimed_mib={})
+    assert figures(over(log), "leaks", "gpu_hours", "ended", "finished", "would_end") == (1, 1, 4, 2, 4)
+
+
+def test_gpu_hours_go_by_user_program_node_and_gpu(over):
+    log = timed("12:00", 2, gpus=[0, 1]) + timed("12:00", 1, node="node2")
+    log += timed("12:00", 8, leak="b", uid=6002, user="ben", program=None, name="hip", gpus=[], reclaimed_mib={})
+    document = over(log + timed("12:00", 0, leak="c", gpus=[], reclaimed_mib={}))
+
+    def hours(key):
+        return [(row[key], row["gpu_hours"]) for row in document[f"by_{key}"]]
+
+    assert figures(document, "leaks", "gpu_hours") == (4, 13)
+    assert hours("user") == [("ben", 8), ("ana", 5)]
+    assert hours("program") == [("hip", 8), ("/usr/bin/python3", 5)]
+    assert hours("node") == [("node1", 12), ("node2", 1)]
+    assert hours("gpu") == [(0, 2), (1, 2), (0, 1)]
+    assert "Leaks pinned 13.00 GPU-hours" in over(log, as_json=False)
+
+
+@pytest.mark.parametrize(
+    ("since", "before", "expected"),
+    [
+        ("09:00", "11:00", (1, 1, 2)),
+        ("11:00", "11:30", (1, 0.5, 0)),
+        ("13:00", "20:00", (1, 1, 0)),
+        ("08:00", "09:00", (0, 0, 0)),
+        ("14:00", "20:00", (0, 0, 0)),
+    ],
+)
+def test_only_the_hours_within_the_period_count(over, since, before, expected):
+    """It pinned its GPU from 10:00 to 14:00, and was last seen at 18:00."""
+    log = timed("10:00", 0, **AUDITED) + followed("12:00", 2) + followed("18:00", 4, gone=True)
+    period = "--since", f"2026-03-01T{since}Z", "--until", f"2026-03-01T{before}Z"
+    assert figures(over(log, *period), "leaks", "gpu_hours", "would_end") == expected
+    assert ("No leaks" in over(log, *period, as_json=False)) == (not expected[0])
+
+
+def test_old_leaks_count_with_no_hours_and_the_report_says_so(over):
+    log = leak() + leak() + timed("12:00", 1)
+    assert (figures(over(log), "leaks", "gpu_hours"), over(log)["untimed_leaks"]) == ((3, 1), 2)
+    assert "GPU-hours leave out 2 leaks" in over(log, as_json=False)
+    assert "leave out" not in over(timed("12:00", 1), as_json=False)
+
+
+def test_warn_counts_as_audit_does(over):
+    shown = over(timed("12:00", 1, **AUDITED | {"mode": "warn"}), as_json=False)
+    assert "Mode=warn signalled nothing. Mode=enforce would have ended 2 processes" in shown
+
+
+def test_a_name_from_any_of_a_leaks_events_selects_all_of_it(over):
+    log = followed("13:00", 3, user=None) + timed("10:00", 0, array="40_1", **AUDITED)
+    assert [over(log, *how)["total"]["gpu_hours"] for how in (("--user", "ana"), ("--job", "40_1"))] == [3, 3]
+
+
+@pytest.mark.parametrize("job", ["41", "40_1"])
+def test_a_jobs_story_has_each_process_with_its_reason_and_signals(over, job):
+    task, sibling = {"array": "40_1"}, {"job": 42, "array": "40_2"}
+    log = verdict(7, action="spare", why="it is kept", time="2026-03-01T11:00:00Z", **task) + verdict(7, **task)
+    log += verdict(8, action="spare", reason="exempt", why="it is exempt", **task) + verdict(9, **sibling)
+    log += signal("SIGTERM", [7], **task) + signal("SIGKILL", [7], "12:02") + signal("SIGTERM", [9], **sibling)
+    assert [" ".join(line.split()) for line in over(log, "--job", job, as_json=False).splitlines()[2:]] == [
+        "Step 40_1.0 on node1, user ana: 1 process condemned, because its job is over (job-over)",
+        "PID DECIDED SIGNALS COMMAND",
+        "7 2026-03-01T12:00:00Z SIGTERM at 2026-03-01T12:01:00Z, SIGKILL at 2026-03-01T12:02:00Z python train7.py",
+        "",
+        "Step 40_1.0 on node1, user ana: 1 process spared, because it is exempt (exempt)",
+        "PID DECIDED SIGNALS COMMAND",
+        "8 2026-03-01T12:00:00Z none python train8.py",
+    ]
+    assert "one of its tasks: 40_1, 40_2" in over(log, "--job", "40", as_json=False)
+
+
+def test_a_signal_goes_to_the_process_that_had_the_pid_on_that_node_at_that_time(over):
+    log = verdict(7, start=6, time="2026-03-01T13:00:00Z") + signal("SIGKILL", [7], "13:01")
+    log += verdict(7) + verdict(7, node="node2") + signal("SIGTERM", [7, 8])
+    told = [(p["node"], p["pid"], [s["signal"] for s in p["signals"]]) for p in over(log, "--job", "41")["processes"]]
+    assert told == [("node1", 7, ["SIGTERM"]), ("node1", 7, ["SIGKILL"]), ("node1", 8, ["SIGTERM"]), ("node2", 7, [])]
+
+
+def test_a_story_lists_every_process_and_users_text_stays_text(over):
+    log = b"".join(verdict(pid, mode="audit", command="[/b]\x1b[2J\n") for pid in range(1, 31))
+    shown = over(log, "--job", "41", as_json=False)
+    assert shown.count(r"[/b]\x1b[2J\n") == 30 and "30 processes left running under Mode=audit" in shown
+    assert "no verdict or signal for job 5_1" in over(log, "--job", "5_1", as_json=False)
+
+
+def test_the_story_of_a_real_leak(cluster):
+    job = cluster.submit("hold leak --stubborn")
+    pid = cluster.pid("leak")
+    cluster.wait_gone(job)
+    lines = cluster.ok(f"gpuleash report --job {job}", "root").splitlines()
+    (row,) = [line for line in lines if line.split()[:1] == [str(pid)]]
+    assert "SIGTERM at " in row and "SIGKILL at " in row and "hold" in row
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        b"node1: ",
+        b"[pod/slurmd-0/slurmd] 2026-03-01T12:00:00.1Z ",
+        b"logs/node1.jsonl:",
+        b"---------------\nnode[1-2] (2)\n---------------\n",
+    ],
+)
+def test_what_gathered_the_logs_is_not_damage(over, front):
+    document = over(front + leak() + front + leak(node="node2"))
+    assert (document["total"]["leaks"], document["damaged_lines"]) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "data", [b"node1: cat: Permission denied\n", b"---\nnode1\n", leak(version=2), gzip.compress(leak())[:20]]
+)
+def test_input_with_no_event_in_it_is_an_error(over, data):
+    assert over(data, as_json=False, code=1) == ""
+    assert over(data, code=1)["files"][0]["error"]
+
+
+def test_it_does_not_say_no_leaks_of_what_it_could_not_read(over, node):
+    assert over(leak(event="notice") + leak()[:50], as_json=False).startswith("The report is incomplete.")
+    assert node.ok("true | gpuleash report -").startswith("Standard input was empty.")
+
+
+def test_a_log_that_is_a_pipe_is_not_read(node):
+    node.configure("LogFile=/run/pipe")
+    done = node.run("mkfifo /run/pipe; gpuleash report", "root")
+    assert (done.code, done.out) == (1, "") and "| gpuleash report -" in done.err

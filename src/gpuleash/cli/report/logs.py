@@ -62,7 +62,22 @@ def _distinct(paths: list[str]) -> list[str]:
     return list(first.values())
 
 
-def lines(path: str) -> Iterator[bytes]:
+def entries(path: str) -> Iterator[bytes]:
+    """The lines, without what gathered them: `node1: ` in front, or a heading of `clush -b` or dshbak above."""
+    heading: list[bytes] = []
+    for line in _lines(path):
+        rule = not line.strip(b"-")
+        if len(heading) == 2 and rule:
+            heading = []
+        elif rule or (len(heading) == 1 and b"{" not in line):
+            heading.append(line)
+        else:
+            yield from (*heading, line[max(0, line.find(b"{")) :])
+            heading = []
+    yield from heading
+
+
+def _lines(path: str) -> Iterator[bytes]:
     """Of a line that is too long, only its start. Raises OSError and CutShort."""
     with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as file:
         stream = _decompressed(file)
