@@ -140,10 +140,10 @@ def test_a_leftover_of_another_user_is_named(node):
 
 def test_a_kernel_that_lists_no_children_gives_the_same_tree(node, program):
     compare = """
-        from gpuleash.leash import tree
+        from gpuleash.leash.leftovers import Tree
         threading.Thread(target=subprocess.call, args=("hold a --attached --workers 3".split(),), daemon=True).start()
         await_file("a.pid")
-        listed, scanned = tree.Tree(), tree.Tree()
+        listed, scanned = Tree(), Tree()
         scanned._listed = False
         assert {p.key for p in listed.look()} == {p.key for p in scanned.look()}
         print(len(scanned.look()))

@@ -16,7 +16,8 @@ import os
 import signal
 
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, Refusal
-from gpuleash.leash import foreground, timing, words
+from gpuleash.leash import foreground
+from gpuleash.leash.channel import check_seconds, choose_waits, say
 from gpuleash.settings import Settings
 from gpuleash.text import decode, printable
 
@@ -46,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
         raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
     program = printable(decode(command[0]))
     try:
-        outcome = foreground.run(command, *timing.choose(args.grace, args.kill_wait))
+        outcome = foreground.run(command, *choose_waits(args.grace, args.kill_wait))
     except KeyboardInterrupt:  # Before the command began.
         foreground.die_of(signal.SIGINT)
         raise
@@ -56,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
     except OSError as error:
         raise Refusal(f"cannot start a keeper for '{program}': {error.strerror}") from None
     for line in outcome.lines:
-        words.say(line)
+        say(line)
     status = -signal.SIGINT if outcome.hurried else outcome.status
     if status is None or (status == 0 and not outcome.free):
         return FAILED
@@ -68,6 +69,6 @@ def main(args: argparse.Namespace) -> int:
 
 def _seconds(text: str) -> float:
     try:
-        return timing.seconds("it", float(text))
+        return check_seconds("it", float(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more") from None

@@ -4,7 +4,6 @@ None of it needs root or Slurm, and it imports neither torch nor the sweep.
 """
 
 from gpuleash.leash.launching import Launched, launch
-from gpuleash.leash.rank import tie_to_launcher
-from gpuleash.leash.workers import tie_workers, worker_init
+from gpuleash.leash.ties import tie_to_launcher, tie_workers, worker_init
 
 __all__ = ["Launched", "launch", "tie_to_launcher", "tie_workers", "worker_init"]

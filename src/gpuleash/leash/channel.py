@@ -1,13 +1,17 @@
-"""What passes between a keeper and its holder, which is `gpuleash run` or a program that called `launch`."""
+"""What passes between a keeper, its holder (`gpuleash run`, or a program that called `launch`) and their user."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import pickle
 import select
 import socket
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from gpuleash import settings
 
 END, HURRY = 254, 255  # A holder's requests are single bytes. Any other is a signal for the command.
 HEADER_BYTES = 4
@@ -100,3 +104,31 @@ class Channel:
                 raise EOFError
             data += more
         return data
+
+
+def choose_waits(grace: float | None, kill_wait: float | None) -> tuple[float, float]:
+    """None means the node's own setting: its admin has matched the grace to Slurm's KillWait."""
+    try:
+        node = settings.load() if grace is None or kill_wait is None else settings.Settings()
+    except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
+        node = settings.Settings()
+    return (
+        node.grace_seconds if grace is None else check_seconds("grace", grace),
+        node.kill_wait_seconds if kill_wait is None else check_seconds("kill_wait", kill_wait),
+    )
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number of seconds, 0 or more, not {value!r}")
+    return float(value)
+
+
+def say(text: str) -> None:
+    """A stderr that is closed or broken is no reason to stop cleaning up."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # The last, in a signal handler that cut into a write.
+        if sys.stderr:
+            sys.stderr.write(f"gpuleash: {text}\n")
+            sys.stderr.flush()

@@ -6,12 +6,12 @@ import contextlib
 import os
 import resource
 import signal
+import time
 
-from gpuleash.leash import inbox, keeper, kernel, nameplate
-from gpuleash.leash.account import Account, program_name
-from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable
-from gpuleash.leash.leftovers import Leftovers, Terms
-from gpuleash.leash.tree import Tree
+from gpuleash.end.loop import POLL_SECONDS
+from gpuleash.leash import keeper, kernel
+from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable, say
+from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
 from gpuleash.node import proc
 
 
@@ -21,8 +21,8 @@ class CannotExecute(OSError):
 
 def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
     """It takes over this process's signals and children for good."""
-    nameplate.await_predecessors(grace + kill_wait)
-    orders = Orders(command, kernel.first_environment(), inbox.block(), os.getpid(), grace, kill_wait)
+    _await_predecessors(grace + kill_wait)
+    orders = Orders(command, kernel.first_environment(), kernel.block_signals(), os.getpid(), grace, kill_wait)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
@@ -33,7 +33,7 @@ def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
         channel.close()
         keeper.serve(far, orders)
     far.close()
-    mail = inbox.Inbox((inbox.RELAYED | {signal.SIGCHLD}) - nohup)
+    mail = kernel.Inbox((kernel.RELAYED | {signal.SIGCHLD}) - nohup)
     started: Started | None = channel.receive()
     while channel.fd not in readable([channel.fd, mail.fd], None):
         channel.request(*(number for number in mail.take() if number != signal.SIGCHLD))
@@ -55,7 +55,7 @@ def die_of(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcome:
+def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outcome:
     """The keeper was killed. Its children are ours now, and the kernel has sent the command SIGTERM."""
     tree.statuses[pid] = None
     stat = proc.stat(pid)
@@ -70,3 +70,37 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcom
     Leftovers(tree, terms, account, lambda: signal.SIGINT in mail.take()).end()
     lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
     return Outcome(tree.statuses[pid], lines, account.free, hurried=False)
+
+
+def _await_predecessors(seconds: float) -> None:
+    """A shell goes on to its next try as soon as `run` is SIGKILLed, while that run's keeper is still at work."""
+    began, notice = proc.now(), keeper.NOTICE_SECONDS
+    for key in filter(None, map(_bereft_keeper, set(proc.pids()) - _ancestors())):
+        while proc.is_alive(*key) and proc.now() < began + seconds:
+            if proc.now() > began + notice:
+                notice = seconds
+                say(f"waiting for pid {key[0]} to end what an earlier run, which was killed, left behind.")
+            time.sleep(POLL_SECONDS)
+
+
+def _bereft_keeper(pid: int) -> tuple[int, int] | None:
+    """Its pid and start time, if it is a keeper of this user and session whose holder is gone."""
+    with contextlib.suppress(OSError, ValueError):
+        if proc.read(f"/proc/{pid}/comm") != f"{keeper.NAME}\n".encode():
+            return None
+        stat, process = proc.stat(pid), proc.process(pid)
+        if stat and process and process.uid == os.getuid():
+            holder, session = map(int, (proc.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:])
+            if session == os.getsid(0) and holder != process.ppid:
+                return pid, stat.start
+    return None
+
+
+def _ancestors() -> set[int]:
+    """A keeper among them is waiting for this process."""
+    found, pid = set(), os.getppid()
+    with contextlib.suppress(OSError):
+        while pid not in found and (process := proc.process(pid)):
+            found.add(pid)
+            pid = process.ppid
+    return found

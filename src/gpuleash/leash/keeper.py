@@ -8,25 +8,22 @@ from __future__ import annotations
 import errno
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
 import traceback
 from typing import NoReturn
 
-from gpuleash.leash import kernel, nameplate
-from gpuleash.leash.account import Account, program_name
-from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable
-from gpuleash.leash.child import Child
-from gpuleash.leash.inbox import CATCHABLE, Inbox
-from gpuleash.leash.leftovers import Leftovers, Terms
-from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay
-from gpuleash.leash.tree import Tree
-from gpuleash.leash.witness import Witness
-from gpuleash.leash.words import say
+from gpuleash.leash import kernel
+from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable, say
+from gpuleash.leash.kernel import CATCHABLE, Inbox
+from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
+from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Witness
 from gpuleash.node import proc
 from gpuleash.node.proc import Process
 
+NAME = "tree-keeper"  # Without "gpuleash", so that `pkill -9 gpuleash` leaves it to clean up.
 NOTICE_SECONDS = 2.0
 
 
@@ -71,7 +68,7 @@ class Keeper:
         for fd in {*orders.fds} - {0, 1, 2}:
             os.close(fd)
         self._witness = Witness(orders.command, [channel.fd, *child.fds])
-        nameplate.put_up(orders.holder)
+        kernel.rename(NAME.encode(), f"{NAME} {orders.holder} {os.getsid(0)}".encode())  # For the next run to find.
         # A group of its own would not do: the command's could then never be orphaned, which job control relies on.
         os.setsid()
         self._inbox = Inbox(CATCHABLE)
@@ -161,3 +158,60 @@ class Keeper:
             self._notice = math.inf
             say(f"waiting for what {program_name(self._orders.command)} started to finish. Ctrl-C ends it now.")
         return self._hurried
+
+
+class Child:
+    """The command, as its holder would have started it: same process group, terminal, fds and ignored signals.
+
+    It is forked at once, with signals blocked, and runs nothing until `release`.
+    """
+
+    def __init__(self, orders: Orders) -> None:
+        gate, self._opener = os.pipe()
+        self._verdict, failure = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                os.close(self._opener)
+                kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGTERM)
+                if os.read(gate, 1):
+                    _become(orders)
+            except OSError as error:
+                os.write(failure, bytes([error.errno or errno.EINVAL]))
+            finally:
+                os._exit(127)
+        self.fds = [gate, self._opener, self._verdict]
+        os.close(failure)
+
+    def release(self) -> int:
+        """Returns the errno of the exec, or 0."""
+        os.write(self._opener, b".")
+        failure = os.read(self._verdict, 1)
+        for fd in self.fds:
+            os.close(fd)
+        return failure[0] if failure else 0
+
+
+def _become(orders: Orders) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two for itself.
+        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, orders.mask)
+    program, *arguments = orders.command
+    if not program:
+        raise OSError(errno.ENOENT, "")
+    try:
+        os.execvpe(program, orders.command, orders.environment)
+    except OSError as error:
+        path = os.fsdecode(orders.environment.get(b"PATH", os.defpath))
+        script = shutil.which(os.fsdecode(program), path=path) if error.errno == errno.ENOEXEC else None
+        if script is None or _is_binary(script):
+            raise
+        shell = b"/bin/sh"  # What runs a script that has no `#!`.
+        os.execve(shell, [shell, os.fsencode(script), *arguments], orders.environment)
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.readline(256)

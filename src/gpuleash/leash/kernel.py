@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import signal
+from collections.abc import Iterable
 
 from gpuleash.node import proc
 
@@ -13,6 +15,12 @@ PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 1
 # Looked up now: after a fork, the loader's lock may belong to a thread that no longer exists.
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS}
+STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+OWN = {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ}
+CATCHABLE = frozenset(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - FAULTS))
+RELAYED = CATCHABLE - STOPS - OWN  # A terminal stops the whole process group, and the command is in it.
 
 
 def prctl(option: int, value: int) -> None:
@@ -55,3 +63,25 @@ def _in_mask(pid: int, field: bytes, number: int) -> bool:
     except OSError:
         return False
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
+def block_signals() -> list[int]:
+    """Hold signals back until there is an inbox. Returns the mask that was in force."""
+    return list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)))
+
+
+class Inbox:
+    """Signals as bytes to read, for the processes that stand between a command and whoever signals it."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.fd, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda number, frame: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def take(self) -> bytes:
+        try:
+            return os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return b""

@@ -8,13 +8,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import IO, Any, Union
 
 import gpuleash
-from gpuleash.leash import inbox, sigterm, timing, words
-from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, readable
+from gpuleash.leash import kernel
+from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, choose_waits, readable, say
 
 Path = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
 File = Union[int, IO[Any], None]
@@ -27,6 +29,8 @@ KEEPER = """import sys
 sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]
 from gpuleash.leash.keeper import main
 main()"""
+
+_open: list[Launched] = []
 
 
 def launch(
@@ -60,7 +64,7 @@ def launch(
     for name, value in environment.items():
         if not name or b"=" in name or b"\0" in name + value:
             raise ValueError(f"{os.fsdecode(name)!r} cannot be put in an environment")
-    waits = timing.choose(grace, kill_wait)
+    waits = choose_waits(grace, kill_wait)
     options = {"cwd": cwd, "stdin": stdin, "stdout": stdout, "stderr": stderr, "text": text}
     return Launched(Orders(arguments, environment, [], os.getpid(), *waits, tuple(pass_fds)), options)
 
@@ -83,7 +87,7 @@ class Launched:
         keeper = [sys.executable, flags, "-c", KEEPER, PACKAGE_HOME, str(far.fd), *self.args]
         with contextlib.ExitStack() as undo:
             undo.callback(self._channel.close)
-            mask = inbox.block()
+            mask = kernel.block_signals()
             try:
                 self._keeper = subprocess.Popen(keeper, pass_fds=[far.fd, *orders.fds], **options)
             finally:
@@ -139,14 +143,14 @@ class Launched:
             raise
 
     def __enter__(self) -> Launched:
-        sigterm.enter(self)
+        _enter(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
             self.end()
         finally:
-            sigterm.leave(self)
+            _leave(self)
             for stream in (self.stdin, self.stdout, self.stderr):
                 if stream and self._outcome and self._outcome.free:  # Or a close could wait for a reader.
                     with contextlib.suppress(OSError):
@@ -180,7 +184,7 @@ class Launched:
         if self._outcome is None:
             self._outcome = outcome
             for line in outcome.lines:
-                words.say(line)
+                say(line)
             self._channel.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(REAP_SECONDS)
@@ -193,3 +197,61 @@ def _pair_above_stdio() -> tuple[Channel, Channel]:
         for _ in range(3):
             fillers.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         return Channel.pair()
+
+
+class _Handler:
+    """One SIGTERM handler for all the main thread's open `launch` blocks, in front of the handler that was there."""
+
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        blocks = list(_open)
+        for block in blocks:
+            block._let_go()
+        if callable(self.earlier):
+            self.earlier(number, frame)
+            return
+        for block in blocks:
+            block._collect(None)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        raise SystemExit(128 + number)  # PID 1 cannot die of a signal of its own.
+
+
+def _enter(block: Launched) -> None:
+    """Only the main thread can set a handler. Without one, the keeper acts when this process is gone."""
+    if not _in_main_thread():
+        return
+    _open.append(block)
+    earlier = signal.getsignal(signal.SIGTERM)
+    # None is a handler that C code set, which could be neither called nor put back.
+    if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, _Handler):
+        signal.signal(signal.SIGTERM, _Handler(earlier))
+
+
+def _leave(block: Launched) -> None:
+    """A handler that the block itself has set stays."""
+    if block in _open:
+        _open.remove(block)
+    if not _open and _in_main_thread():
+        _restore()
+
+
+def _restore() -> None:
+    present = signal.getsignal(signal.SIGTERM)
+    if isinstance(present, _Handler):
+        signal.signal(signal.SIGTERM, present.earlier)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _forget() -> None:
+    """A fork holds no leash, and a Python handler would keep SIGTERM from a worker that is busy in C."""
+    _open.clear()
+    _restore()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import copy
+import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from gpuleash.end.loop import MOMENT_SECONDS, POLL_SECONDS, Ending, Sight, Target
 from gpuleash.end.progress import PATIENT_SECONDS, QUIET_SECONDS
 from gpuleash.leash import kernel
-from gpuleash.leash.account import MAYBE_A_GPU, Account
-from gpuleash.leash.tree import Tree
 from gpuleash.node import deadline, proc
 from gpuleash.node.claims import TERM, Claims
 from gpuleash.node.examine import examine
-from gpuleash.node.gpus import Devices
+from gpuleash.node.gpus import Devices, label
 from gpuleash.node.proc import Process
+from gpuleash.text import decode, printable, processes
 
 READ_SECONDS = 1.0
 REEXAMINE_SECONDS = 1.0
 MOST_BLIND_LOOKS = 1000  # In a row, before pausing between them.
 HOLDERS, REST = "holders", "rest"
+
+MOST_REAPS = 4096  # At a time, or a process that forks without pause could keep us here.
+
+MOST_NAMED = 4
+MAYBE_A_GPU = frozenset({"unknown"})  # The devices of a process that cannot be read.
+
+Key = tuple[int, int]
 
 
 class Terms(NamedTuple):
@@ -129,3 +137,130 @@ class Leftovers:
             if not urgent or process.pid in urgent or process.key == self._account.command:
                 chosen.add(process.key)
         return chosen
+
+
+class Tree:
+    """Everything below this process. For a subreaper that is all it ever started, however they tried to get away."""
+
+    def __init__(self) -> None:
+        self._me = os.getpid()
+        self._listed = os.path.exists(f"/proc/{self._me}/task/{self._me}/children")
+        self.statuses: dict[int, int | None] = {}  # Add a child's pid, and `reap` fills in how it ended.
+        self.spared: set[tuple[int, int]] = set()  # Left out, with all that is below them.
+
+    def reap(self) -> bool:
+        """Returns whether any child is left.
+
+        False is proof that all is released: a process can be reaped only when its last thread has closed its files,
+        and no fork can slip past the kernel's own count.
+        """
+        for _ in range(MOST_REAPS):
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                break
+            if self.statuses.get(pid, 0) is None:
+                self.statuses[pid] = os.waitstatus_to_exitcode(status)
+        return True
+
+    def look(self) -> list[Process]:
+        """The live descendants, parents first. One that is being born or adopted may be missed."""
+        children_of = _listed_children if self._listed else _scanned_children()
+        found = self._confirmed(children_of(self._me), self._me)
+        for parent in found:
+            children = self._confirmed(children_of(parent.pid), parent.pid)
+            if children and proc.is_alive(*parent.key):  # Or the pid, and the children, may be a stranger's.
+                found.extend(children)
+        return found
+
+    def _confirmed(self, pids: list[int], parent: int) -> list[Process]:
+        """The start time is read before the parent, so a pid that changes hands meanwhile is never signalled."""
+        found = []
+        for pid in pids:
+            try:
+                stat, process = proc.stat(pid), proc.process(pid)
+            except PermissionError:
+                continue
+            if stat and process and not stat.dead and process.ppid == parent and (pid, stat.start) not in self.spared:
+                process.start, process.name = stat.start, stat.name
+                process.exiting = bool(stat.flags & proc.PF_EXITING)
+                found.append(process)
+        return found
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        lists = [proc.read(f"/proc/{pid}/task/{tid}/children", whole=True) for tid in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+    return list({int(child) for text in lists for child in (text or b"").split()})
+
+
+def _scanned_children() -> Callable[[int], list[int]]:
+    """For kernels without CONFIG_PROC_CHILDREN."""
+    children: dict[int, list[int]] = {}
+    for pid in proc.pids():
+        try:
+            if process := proc.process(pid):
+                children.setdefault(process.ppid, []).append(pid)
+        except PermissionError:
+            continue
+    return lambda pid: children.get(pid, [])
+
+
+def program_name(command: Sequence[bytes]) -> str:
+    return printable(decode(command[0].rpartition(b"/")[2][:80]))
+
+
+class Account:
+    """What was ended and what is left, in words."""
+
+    def __init__(self, program: str, command: Key) -> None:
+        self.command = command
+        self.names: dict[Key, str] = {}
+        self.devices: dict[Key, frozenset[str]] = {}
+        self.lines: list[str] = []
+        self.free = True
+        self._program = program
+        self._signalled: dict[Key, signal.Signals] = {}
+
+    def note(self, number: signal.Signals, targets: Sequence[Target]) -> None:
+        self._signalled.update((target.key, number) for target in targets)
+
+    def close(self, left: Sequence[Target], refused: Collection[Key], unseen: bool) -> None:
+        for target in left:
+            self._signalled.pop(target.key, None)
+        if self._signalled and self._signalled != {self.command: signal.SIGTERM}:
+            self.lines.append(self._ended())
+        if stuck := [target.key for target in left if target.key not in refused]:
+            self.lines.append(f"{self._listed(stuck)} outlived SIGKILL{self._gpus(stuck)}. Tell the node's admin.")
+        if foreign := [target.key for target in left if target.key in refused]:
+            self.lines.append(f"not permitted to end {self._listed(foreign)}{self._gpus(foreign)}: another user's.")
+        if unseen:
+            self.lines.append(f"{self._program} left a process that could be neither seen nor ended.")
+        self.free = not unseen and not any(target.devices for target in left)
+
+    def _ended(self) -> str:
+        others = [key for key in self._signalled if key != self.command]
+        if self.command not in self._signalled:
+            what = f"{processes(len(others))} that {self._program} left behind"
+        else:
+            what = f"{self._program} and {processes(len(others))} that it started" if others else self._program
+        counts = Counter(printable(self.names[key]) for key in others)
+        names = [name if count == 1 else f"{name} x{count}" for name, count in counts.most_common()]
+        killed = sum(number == signal.SIGKILL for number in self._signalled.values())
+        details = f": {_some(names)}" if names else ""
+        return f"ended {what}{self._gpus(self._signalled)}{details}." + f" {killed} needed SIGKILL." * bool(killed)
+
+    def _listed(self, keys: Sequence[Key]) -> str:
+        return _some([f"pid {key[0]} ({printable(self.names[key])})" for key in keys])
+
+    def _gpus(self, keys: Collection[Key]) -> str:
+        devices = {device for key in keys for device in self.devices.get(key, ())} - MAYBE_A_GPU
+        return f" ({label(devices)})" if devices else ""
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:MOST_NAMED]) + f" and {len(items) - MOST_NAMED} more" * (len(items) > MOST_NAMED)
