@@ -12,6 +12,7 @@ from typing import NamedTuple
 # The second is where a configless slurmd keeps its copy.
 PLACES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 MOST_INCLUDE_DEPTH = 10
+DEFAULT_KILL_WAIT = 30.0
 PAIR = re.compile(r'(\w+)\s*[-+*/]?=\s*("[^"]*"|\S*)')
 
 
@@ -67,6 +68,14 @@ def cluster_name(path: str | None) -> str | None:
     with contextlib.suppress(OSError, KeyError):
         return read(path)["clustername"][-1].lower() if path else None
     return None
+
+
+def kill_wait(path: str | None) -> float:
+    """The seconds from Slurm's SIGTERM to its SIGKILL, or its default of 30 where the file does not say."""
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        if path and 0 <= (seconds := int(read(path)["killwait"][-1])) < 1 << 16:  # Slurm keeps it in 16 bits.
+            return float(seconds)
+    return DEFAULT_KILL_WAIT
 
 
 def expand(names: str) -> list[str]:
