@@ -221,3 +221,30 @@ def test_signals_are_passed_on_when_the_witness_is_killed(node, program):
     node.ok("pkill -KILL -x signal-witness")
     node.kill(node.pid("run"), "USR1")
     assert signals_so_far(node) == ["USR1"]
+
+
+@pytest.mark.parametrize("rest", ["", "; true"], ids=["run", "its-shell"])
+def test_a_run_waits_for_one_whose_terminal_its_parent_has_closed(node, program, rest):
+    """As IPython runs and interrupts `!command`."""
+    notebook = f"""
+        first = subprocess.Popen(["bash", "-c", "gpuleash run -- sh attempt{rest}"], start_new_session=True)
+        await_file("started")
+        os.killpg(first.pid, signal.SIGINT)
+        await_file("left.signals")
+        first.kill()
+        first.wait()
+        subprocess.run("gpuleash run -- flock -xn /dev/nvidia0 true".split(), start_new_session=True, check=True)
+    """
+    node.write("attempt", "hold left --works 900 --saves 3; touch started; exec sleep 900")
+    node.ok(program(notebook))
+    assert node.exists("left.saved")
+
+
+def test_a_run_waits_neither_for_a_background_run_nor_for_one_whose_shell_still_waits(node):
+    run = "gpuleash run --grace 600 --"
+    node.ok(
+        f"({run} hold orphan --attached &); {run} hold told --attached --stubborn & await orphan.pid; await told.pid;"
+        f"kill $!; await told.signals; {run} true"
+    )
+    assert node.untouched("orphan")
+    assert node.alive(node.pid("told"))

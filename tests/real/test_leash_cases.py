@@ -120,6 +120,33 @@ def test_with_the_leash_an_interrupted_launcher_leaves_nothing(node, leashed, la
     ids=["subprocess", "launch"],
 )
 def test_the_second_run_of_an_interrupted_cell_finds_the_gpu(node, cell, found):
-    done = node.start('python notebook.py "$CELL"', CELL=cell).wait(SLOW)
+    done = node.start('python notebook.py "$CELL" "$CELL"', CELL=cell).wait(SLOW)
     assert done.out.splitlines() == ["KeyboardInterrupt ok"] * 2, done.err
     assert node.read("gpu.log").split() == ["free", found]
+
+
+# Its rank has a session of its own, so the interrupt misses it, and it takes a while to save on SIGTERM.
+ATTEMPT = """
+attempt=$(cat gpu.log | wc -l)
+{ flock -xn /dev/nvidia0 echo free || echo pinned; } >>gpu.log
+hold rank$attempt --works 900 --saves 4
+sleep 900
+"""
+RUN = "gpuleash run -- sh attempt"
+CELLS = {
+    "bang": f"!{RUN}",
+    "bang-and-more": f"!{RUN}; echo done",
+    "subprocess": f"import subprocess; subprocess.run({RUN.split()})",
+    "script": f"import subprocess; subprocess.run(['bash', '-c', '{RUN}; echo done'])",
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [*((name, name) for name in CELLS), ("bang", "subprocess"), ("subprocess", "bang")]
+)
+def test_a_run_after_an_interrupted_cell_finds_the_gpu_free(node, first, second):
+    node.write("attempt", ATTEMPT)
+    done = node.start('python notebook.py "$ONE" "$TWO"', ONE=CELLS[first], TWO=CELLS[second]).wait(SLOW)
+    assert node.read("gpu.log").split() == ["free", "free"], done.err
+    assert node.signals("rank0") == ["TERM"]
+    assert node.exists("rank0.saved")

@@ -2,7 +2,8 @@
 
 It needs no root and no Slurm. Signals and the terminal reach the command as they would
 without it. When the command ends, or run is terminated or killed, everything that the command started gets
-SIGTERM and then SIGKILL. run returns once all of it is gone.
+SIGTERM and then SIGKILL. run returns once all of it is gone. A signal from Slurm may be only a warning, so the
+command then has until its step ends.
 
 The exit status is the command's. It is 127 if the command is not found, 126 if it cannot be executed, and 1
 if it succeeded but left a GPU holder that could not be ended.
@@ -32,12 +33,13 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--grace SECONDS] [--kill-wait SECONDS] -- COMMAND [ARGUMENT ...]"
-    for option, meaning, key, default in (
-        ("--grace", "the longest that anything may take to finish", "GraceSeconds", Settings.grace_seconds),
-        ("--kill-wait", "how long to wait for a GPU after SIGKILL", "KillWaitSeconds", Settings.kill_wait_seconds),
+    grace = f"GraceSeconds, or Slurm's KillWait and at least {Settings.grace_seconds:g}"
+    kill_wait = f"KillWaitSeconds, or {Settings.kill_wait_seconds:g}"
+    for option, meaning, default in (
+        ("--grace", "the longest that anything may take to finish", grace),
+        ("--kill-wait", "how long to wait for a GPU after SIGKILL", kill_wait),
     ):
-        text = f"{meaning} (default: the node's {key}, or {default:g})"
-        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=text)
+        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=f"{meaning} (default: the node's {default})")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
 
 

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import pickle
 import select
 import socket
+import struct
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpuleash import settings
+from gpuleash.leash.kernel import Mail
+from gpuleash.node import slurmconf
 
-END, HURRY = 254, 255  # A holder's requests are single bytes. Any other is a signal for the command.
+END, HURRY = Mail(254), Mail(255)  # Any other request of a holder is a signal for the command.
+MAIL = struct.Struct("ii")
 HEADER_BYTES = 4
 
 
@@ -59,15 +64,15 @@ class Channel:
         one, other = socket.socketpair()
         return cls(one), cls(other)
 
-    def request(self, *codes: int) -> None:
+    def request(self, *mail: Mail) -> None:
         with contextlib.suppress(OSError):
-            self._socket.send(bytes(codes), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            self._socket.send(b"".join(MAIL.pack(*each) for each in mail), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def requests(self) -> bytes | None:
+    def requests(self) -> list[Mail] | None:
         try:
-            return self._socket.recv(4096, socket.MSG_DONTWAIT) or None
+            return [*map(Mail._make, MAIL.iter_unpack(self._socket.recv(4096, socket.MSG_DONTWAIT)))] or None
         except BlockingIOError:
-            return b""
+            return []
         except OSError:
             return None
 
@@ -107,15 +112,20 @@ class Channel:
 
 
 def choose_waits(grace: float | None, kill_wait: float | None) -> tuple[float, float]:
-    """None means the node's own setting: its admin has matched the grace to Slurm's KillWait."""
-    try:
-        node = settings.load() if grace is None or kill_wait is None else settings.Settings()
-    except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
-        node = settings.Settings()
+    """None means what the node's own sweeps would take."""
+    node = _node_settings() if grace is None or kill_wait is None else settings.Settings()
     return (
         node.grace_seconds if grace is None else check_seconds("grace", grace),
         node.kill_wait_seconds if kill_wait is None else check_seconds("kill_wait", kill_wait),
     )
+
+
+def _node_settings() -> settings.Settings:
+    least_grace = slurmconf.kill_wait(slurmconf.locate())
+    try:
+        return settings.load(least_grace=least_grace).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
+    except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
+        return settings.parse(b"", least_grace=least_grace)
 
 
 def check_seconds(name: str, value: float) -> float:

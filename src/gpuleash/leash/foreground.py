@@ -36,7 +36,7 @@ def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
     mail = kernel.Inbox((kernel.RELAYED | {signal.SIGCHLD}) - nohup)
     started: Started | None = channel.receive()
     while channel.fd not in readable([channel.fd, mail.fd], None):
-        channel.request(*(number for number in mail.take() if number != signal.SIGCHLD))
+        channel.request(*(each for each in mail.take() if each.number != signal.SIGCHLD))
     outcome: Outcome | None = channel.receive()
     with contextlib.suppress(ChildProcessError):
         os.waitpid(keeper_pid, 0)
@@ -52,6 +52,7 @@ def die_of(number: int) -> None:
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     with contextlib.suppress(OSError, ValueError):
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)
 
 
@@ -67,15 +68,16 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outco
         gentle=True,
         had_sigterm=lambda process: process.key == account.command,
     )
-    Leftovers(tree, terms, account, lambda: signal.SIGINT in mail.take()).end()
+    Leftovers(tree, terms, account, lambda: any(each.number == signal.SIGINT for each in mail.take())).end()
     lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
     return Outcome(tree.statuses[pid], lines, account.free, hurried=False)
 
 
 def _await_predecessors(seconds: float) -> None:
-    """A shell goes on to its next try as soon as `run` is SIGKILLed, while that run's keeper is still at work."""
+    """A shell or a notebook goes on as soon as it has SIGKILLed `run` or its wrapper, while the keeper still works."""
     began, notice = proc.now(), keeper.NOTICE_SECONDS
-    for key in filter(None, map(_bereft_keeper, set(proc.pids()) - _ancestors())):
+    ancestors = set(kernel.ancestors(os.getpid()))  # A keeper among them is waiting for this process.
+    for key in filter(None, (_predecessor(pid, ancestors) for pid in set(proc.pids()) - ancestors)):
         while proc.is_alive(*key) and proc.now() < began + seconds:
             if proc.now() > began + notice:
                 notice = seconds
@@ -83,24 +85,16 @@ def _await_predecessors(seconds: float) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _bereft_keeper(pid: int) -> tuple[int, int] | None:
-    """Its pid and start time, if it is a keeper of this user and session whose holder is gone."""
-    with contextlib.suppress(OSError, ValueError):
-        if proc.read(f"/proc/{pid}/comm") != f"{keeper.NAME}\n".encode():
-            return None
+def _predecessor(pid: int, ancestors: set[int]) -> tuple[int, int] | None:
+    """Its pid and start time, if it is this user's keeper, was started from here, and is no longer waited for."""
+    if (plate := keeper.Nameplate.read(pid)) is None:
+        return None
+    with contextlib.suppress(OSError):
         stat, process = proc.stat(pid), proc.process(pid)
         if stat and process and process.uid == os.getuid():
-            holder, session = map(int, (proc.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:])
-            if session == os.getsid(0) and holder != process.ppid:
+            abandoned = process.ppid != plate.holder or len(kernel.ancestors(pid)) < plate.depth
+            # IPython gives each `!command` a terminal and a session of its own. Everything descends from PID 1.
+            closed = plate.opener in ancestors - {1} and kernel.has_ended(plate.session)
+            if abandoned and (closed or plate.session in {os.getsid(0), *ancestors}):
                 return pid, stat.start
     return None
-
-
-def _ancestors() -> set[int]:
-    """A keeper among them is waiting for this process."""
-    found, pid = set(), os.getppid()
-    with contextlib.suppress(OSError):
-        while pid not in found and (process := proc.process(pid)):
-            found.add(pid)
-            pid = process.ppid
-    return found

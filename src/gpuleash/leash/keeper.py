@@ -5,6 +5,7 @@ It has a session and a name of its own, so it outlives a SIGKILL for its holder'
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
@@ -13,18 +14,20 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from gpuleash.leash import kernel
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable, say
 from gpuleash.leash.kernel import CATCHABLE, Inbox
 from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
-from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Witness
+from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Warnings, Witness
 from gpuleash.node import proc
 from gpuleash.node.proc import Process
 
 NAME = "tree-keeper"  # Without "gpuleash", so that `pkill -9 gpuleash` leaves it to clean up.
 NOTICE_SECONDS = 2.0
+WARNED_POLL_SECONDS = 0.5
+INTERRUPTS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(channel: Channel, orders: Orders) -> NoReturn:
@@ -54,13 +57,39 @@ def main() -> None:
         serve(channel, orders)
 
 
+class Nameplate(NamedTuple):
+    """A keeper's command line, from which a later `gpuleash run` learns whether to wait for it."""
+
+    holder: int
+    session: int  # The holder's.
+    opener: int = 0  # The parent of that session's leader.
+    depth: int = 0  # How many ancestors the keeper began with. It shows 0 until the run is interrupted.
+
+    @classmethod
+    def of_this_keeper(cls, holder: int) -> Nameplate:
+        """Call it before leaving the holder's session."""
+        session = os.getsid(0)
+        return cls(holder, session, [*kernel.ancestors(session), 0][0], len(kernel.ancestors(os.getpid())))
+
+    @classmethod
+    def read(cls, pid: int) -> Nameplate | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if proc.read(f"/proc/{pid}/comm") == f"{NAME}\n".encode():
+                return cls(*map(int, (proc.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:]))
+        return None
+
+    def put_up(self) -> None:
+        kernel.rename(NAME.encode(), " ".join(map(str, (NAME, *self))).encode())
+
+
 class Keeper:
     def __init__(self, channel: Channel, orders: Orders) -> None:
         self._channel, self._orders = channel, orders
         self._ignored = {number for number in STOP_REQUESTS if signal.getsignal(number) == signal.SIG_IGN}
         self._asked: list[int] = []
         self._let_go = self._hurried = False
-        self._had_sigterm = False
+        self._had_sigterm = self._warned = False
+        self._warnings = Warnings()
         self._deadline = self._notice = math.inf
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGCHLD)  # Only to wake up: the holder's forks keep its socket.
@@ -68,7 +97,8 @@ class Keeper:
         for fd in {*orders.fds} - {0, 1, 2}:
             os.close(fd)
         self._witness = Witness(orders.command, [channel.fd, *child.fds])
-        kernel.rename(NAME.encode(), f"{NAME} {orders.holder} {os.getsid(0)}".encode())  # For the next run to find.
+        self._plate = Nameplate.of_this_keeper(orders.holder)
+        self._plate._replace(depth=0).put_up()
         # A group of its own would not do: the command's could then never be orphaned, which job control relies on.
         os.setsid()
         self._inbox = Inbox(CATCHABLE)
@@ -90,8 +120,11 @@ class Keeper:
         while self._status is None and not self._let_go and proc.now() < self._deadline:
             if self._asked:
                 self._pass_on()
+            elif self._warned and self._warnings.step_is_over():
+                self._warned = False
+                self._start_grace()
             else:
-                self._listen(self._deadline - proc.now())
+                self._listen(min(self._deadline - proc.now(), WARNED_POLL_SECONDS if self._warned else math.inf))
         self._witness.catch_up()
         if self._status is None or self._status < 0 or self._asked or self._relay.heard_of(STOP_REQUESTS):
             self._pass_on()
@@ -107,12 +140,19 @@ class Keeper:
 
     def _listen(self, seconds: float) -> None:
         readable([self._inbox.fd, *self._witness.fds, *[self._channel.fd] * (not self._let_go)], seconds)
-        self._relay.keeper_heard.update((number, proc.now()) for number in self._inbox.take())
+        for mail in self._inbox.take():
+            self._relay.keeper_heard[mail.number] = proc.now()
+            self._warnings.hear(mail, for_holder=False)
         self._witness.listen()
         requests = self._channel.requests()
         self._let_go |= requests is None or END in requests or os.getppid() != self._orders.holder
-        self._hurried |= HURRY in (requests or b"")
-        self._asked += [code for code in dict.fromkeys(requests or b"") if code not in (END, HURRY, *self._asked)]
+        self._hurried |= HURRY in (requests or ())
+        for mail in requests or ():
+            self._warnings.hear(mail, for_holder=True)
+            if mail not in (END, HURRY) and mail.number not in self._asked:
+                self._asked.append(mail.number)
+                if mail.number in {*INTERRUPTS} - self._ignored:
+                    self._plate.put_up()
         self._tree.reap()
 
     def _pass_on(self) -> None:
@@ -125,13 +165,20 @@ class Keeper:
             self._asked.remove(number)
             alone = self._relay.pass_on(number, alive=self._status is None)
             self._had_sigterm |= number == signal.SIGTERM
+            warning = self._warnings.explain(number)
             # Ctrl-C, which goes to the whole group, is the command's business: a REPL or a debugger lives on.
             if number not in self._ignored and (number == signal.SIGTERM or (number == signal.SIGINT and alone)):
-                self._deadline = min(self._deadline, proc.now() + self._orders.grace)
+                if warning:
+                    self._warned = True
+                else:
+                    self._start_grace()
+
+    def _start_grace(self) -> None:
+        self._deadline = min(self._deadline, proc.now() + self._orders.grace)
 
     def _terms(self) -> Terms:
         relay, grace, status = self._relay, self._orders.grace, self._status or 0
-        told = relay.was_told((signal.SIGTERM, signal.SIGINT), within=grace)
+        told = relay.was_told(INTERRUPTS, within=grace)
         none_told = not told and (self._let_go or -status in relay.fatal)
         # A shell reports its child's death by signal N as 128 + N.
         gentle = (

@@ -6,14 +6,17 @@ import contextlib
 import ctypes
 import os
 import signal
+import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpuleash.node import proc
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 
 # Looked up now: after a fork, the loader's lock may belong to a thread that no longer exists.
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _signalfd = _libc.prctl, _libc.signalfd
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS}
@@ -21,6 +24,17 @@ STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 OWN = {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ}
 CATCHABLE = frozenset(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - FAULTS))
 RELAYED = CATCHABLE - STOPS - OWN  # A terminal stops the whole process group, and the command is in it.
+
+SIGINFO = struct.Struct("=I4xiII108x")  # Of a signalfd_siginfo: the signal, the code, and the sender's pid and uid.
+SI_USER = 0
+SIGSET_WORDS = 128 // ctypes.sizeof(ctypes.c_ulong)
+NOBODY = -1  # As a sender: the kernel, a terminal, or one who cannot be named.
+OUTSIDE_ROOT = 0  # As a sender: root, from outside this PID namespace.
+
+
+class Mail(NamedTuple):
+    number: int
+    sender: int = NOBODY
 
 
 def prctl(option: int, value: int) -> None:
@@ -65,23 +79,55 @@ def _in_mask(pid: int, field: bytes, number: int) -> bool:
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
+def ancestors(pid: int) -> list[int]:
+    """Nearest first. Under hidepid, the last is the first that is another user's."""
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        while (process := proc.process(pid)) and (pid := process.ppid) not in (0, *found):
+            found.append(pid)
+    return found
+
+
+def has_ended(pid: int) -> bool:
+    """It works for a process that hidepid hides."""
+    with contextlib.suppress(PermissionError):
+        if stat := proc.stat(pid):
+            return stat.dead
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return True
+    return False
+
+
 def block_signals() -> list[int]:
     """Hold signals back until there is an inbox. Returns the mask that was in force."""
     return list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)))
 
 
 class Inbox:
-    """Signals as bytes to read, for the processes that stand between a command and whoever signals it."""
+    """Signals and their senders, for the processes that stand between a command and whoever signals it."""
 
     def __init__(self, numbers: Iterable[int]) -> None:
-        self.fd, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        numbers, sigset = set(numbers), (ctypes.c_ulong * SIGSET_WORDS)()
+        signal.pthread_sigmask(signal.SIG_SETMASK, numbers)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the kernel would drop the children's statuses.
         for number in numbers:
-            signal.signal(number, lambda number, frame: None)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            _libc.sigaddset(sigset, int(number))
+        self.fd: int = _signalfd(-1, sigset, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
-    def take(self) -> bytes:
+    def take(self) -> list[Mail]:
         try:
-            return os.read(self.fd, 1 << 16)
+            records = os.read(self.fd, 512 * SIGINFO.size)
         except BlockingIOError:
-            return b""
+            return []
+        return [Mail(number, _sender(code, pid, uid)) for number, code, pid, uid in SIGINFO.iter_unpack(records)]
+
+
+def _sender(code: int, pid: int, uid: int) -> int:
+    """Root is 65534 in a user namespace, and its user may be 0. But only root can signal another user."""
+    if code == SI_USER and (pid or uid != os.getuid() or uid == os.stat("/proc").st_uid):
+        return pid
+    return NOBODY

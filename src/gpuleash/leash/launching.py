@@ -49,7 +49,7 @@ def launch(
     """Start a command, for use in a `with` block. Leaving the block ends everything that the command started.
 
     The tree has `grace` seconds to finish before SIGKILL, and then `kill_wait` to release its GPUs. They default
-    to the node's GraceSeconds and KillWaitSeconds, or 30 and 60.
+    to the node's GraceSeconds (or Slurm's KillWait, and at least 30) and KillWaitSeconds (or 60).
 
     The other arguments, and the errors for a command that cannot be run, are those of subprocess.Popen.
     """
@@ -130,7 +130,7 @@ class Launched:
         if number not in signal.valid_signals():
             raise ValueError(f"{number!r} is not a signal")
         if os.getpid() == self._holder:
-            self._channel.request(number)
+            self._channel.request(kernel.Mail(number))
 
     def end(self) -> None:
         """End the whole tree, and return once it is gone. A Ctrl-C meanwhile cuts the grace short."""

@@ -16,7 +16,7 @@ from typing import cast
 from gpuleash.end import signals
 from gpuleash.leash import kernel
 from gpuleash.leash.channel import Channel, readable
-from gpuleash.leash.kernel import CATCHABLE, Inbox
+from gpuleash.leash.kernel import CATCHABLE, Inbox, Mail
 from gpuleash.node import proc
 
 SETTLE_SECONDS = 0.25  # scancel and pkill signal one process after another.
@@ -24,7 +24,7 @@ MATCH_SECONDS = 5.0  # How long a busy machine may take to bring the holder's co
 BURST_SECONDS = 1.0
 STOP_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
-PING = 0
+PING = Mail(0)
 ANSWER_SECONDS = 2.0  # It may have been stopped along with its group.
 
 
@@ -105,6 +105,40 @@ class Relay:
             return True
 
 
+class Warnings:
+    """Slurm's signals. `sbatch --signal` sends the same ones as `scancel`, and then the job goes on."""
+
+    def __init__(self) -> None:
+        self._ancestors = kernel.ancestors(os.getpid())
+        # A container may clear the environment, and only a node with the hooks sets the mark.
+        self._in_job = "SLURM_JOB_ID" in os.environ or bool(proc.mark_of(os.getpid()))
+        self._senders: dict[int, set[int]] = {}
+        self._stepd, self._warned = kernel.NOBODY, -math.inf
+
+    def hear(self, mail: Mail, for_holder: bool) -> None:
+        if mail.number in STOP_REQUESTS and self._is_slurm(mail.sender):
+            self._stepd, self._warned = mail.sender, proc.now()
+        elif for_holder:
+            self._senders.setdefault(mail.number, set()).add(mail.sender)
+
+    def explain(self, number: int) -> bool:
+        """Whether the holder's copies came from Slurm, or from a wrapper that Slurm has just told."""
+        others = self._senders.pop(number, set())
+        return not others or (others <= {*self._ancestors} and proc.now() < self._warned + MATCH_SECONDS)
+
+    def step_is_over(self) -> bool:
+        """Slurm's SIGKILL misses a run whose wrapper has died of its SIGTERM."""
+        return self._stepd != kernel.OUTSIDE_ROOT and kernel.has_ended(self._stepd)
+
+    def _is_slurm(self, sender: int) -> bool:
+        if sender in (kernel.NOBODY, kernel.OUTSIDE_ROOT):
+            return self._in_job and sender == kernel.OUTSIDE_ROOT
+        with contextlib.suppress(PermissionError):
+            if process := proc.process(sender):
+                return process.name.startswith("slurmstepd")
+        return self._in_job and sender in self._ancestors[-1:]  # Hidden by hidepid.
+
+
 class Witness:
     """Start it with signals blocked. `foreign` are fds that it must not keep open."""
 
@@ -130,7 +164,7 @@ class Witness:
             self.fds = []
             return
         self._unanswered -= said.count(PING)
-        self.heard.update((number, proc.now()) for number in said if number != PING)
+        self.heard.update((mail.number, proc.now()) for mail in said if mail != PING)
 
     def catch_up(self) -> None:
         """Return once `heard` has every signal that was sent before this call."""

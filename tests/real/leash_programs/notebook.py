@@ -1,4 +1,4 @@
-"""notebook.py CELL: run the cell twice in a real Jupyter kernel, and interrupt it each time once it trains."""
+"""notebook.py CELL...: run the cells in a real Jupyter kernel, and interrupt each once it trains."""
 
 import os
 import sys
@@ -8,10 +8,10 @@ from jupyter_client.manager import start_new_kernel
 
 manager, client = start_new_kernel(startup_timeout=80)
 handlers = "import signal; assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL"
-for attempt in range(2):
-    client.execute(sys.argv[1], stop_on_error=False)
+for attempt, cell in enumerate(sys.argv[1:]):
+    client.execute(cell, stop_on_error=False)
     while not os.path.exists(f"rank{attempt}.pid"):
         time.sleep(0.05)
     manager.interrupt_kernel()
-    print(client.get_shell_msg()["content"]["ename"], client.execute_interactive(handlers)["content"]["status"])
+    print(client.get_shell_msg()["content"].get("ename"), client.execute_interactive(handlers)["content"]["status"])
 manager.shutdown_kernel(now=True)
