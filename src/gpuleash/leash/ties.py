@@ -41,7 +41,8 @@ _forked: tuple[int, object] | None = None
 def worker_init(then: Callable[[int], object] | None = None) -> Callable[[int], None]:
     """A `worker_init_fn` that gets each worker SIGKILLed when its rank ends, and then calls `then`.
 
-    It can be pickled if `then` can.
+    It can be pickled if `then` can. Any `worker_init_fn` turns off Lightning's seeding of workers, so that all ranks
+    draw the same augmentations. `tie_workers` does not.
     """
     if then is not None and not callable(then):
         raise TypeError(f"worker_init takes your own init function, not {then!r}. Write worker_init_fn=worker_init()")
@@ -95,6 +96,7 @@ def _tie_to_forker() -> None:
 def tie_to_launcher(grace: float = 0) -> bool:
     """Get this process SIGKILLed `grace` seconds after the one that started it ends.
 
+    Give a grace if it saves on SIGTERM: scancel kills a batch script at once, and with none this process goes too.
     Returns False, and does nothing, under nohup or where the launcher is outside this PID namespace.
     If the launcher is known to have ended already, this process exits with status 1.
     """
