@@ -91,7 +91,7 @@ def test_nor_does_one_from_a_slurmstepd_that_hidepid_hides(boot):
 
 def test_nor_does_the_copy_that_a_wrapper_passes_on(boot):
     cluster = boot(leash=False)
-    saver = "trap : USR1; trap 'sleep 4; touch saved; exit' TERM; touch started; while :; do sleep 0.1; done"
+    saver = "trap : USR1; trap 'sleep 4 && touch saved; exit' TERM; touch started; while :; do sleep 0.1; done"
     cluster.write("trainer", saver)
     job = cluster.submit("""srun bash -c 'trap "kill %1" USR1; gpuleash run --grace 0.5 -- sh trainer & wait; wait'""")
     cluster.wait_file("started")
