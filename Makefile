@@ -1,6 +1,10 @@
-# Every target does its own set-up, and needs root.
-PREFIX ?= /usr/local
-HOME_VENV ?= /opt/gpuleash
+# For install and uninstall. docs/packaging.md explains them.
+export PREFIX ?= /usr/local
+export DESTDIR ?=
+export WHEELS ?=
+DEPS ?= yes
+PYTHON ?= /usr/bin/python3
+# For the demo, the tests and the benchmarks, which do their own set-up and need root.
 VENV ?= /var/cache/gpuleash/venv
 JOBS ?= 4
 ARGS ?=
@@ -10,17 +14,25 @@ export PATH := $(PATH):/usr/sbin:/sbin
 # In a PID namespace of its own, nothing that runs can signal the host's processes or outlive the target.
 PRIVATE = unshare --pid --fork --kill-child --mount-proc tini -g -- env PYTHONPATH=tests:. $(VENV)/bin/python
 PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
+INSTALLER = $(PYTHON) packaging/install.py --prefix "$$PREFIX" --destdir "$$DESTDIR"
+PROVIDE = packaging/provide --build $$(test -e /usr/bin/srun && echo libslurm-dev=/usr/include/slurm/spank.h)
 
-.PHONY: help install demo test lint test-real test-slurms deb rpm bench
+.PHONY: help install uninstall reference demo test lint test-real test-slurms deb rpm bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-install: ## Install gpuleash on this node, and print the lines for Slurm's files
-	@tests/setup $(HOME_VENV) build $$(test -e /usr/bin/srun && echo headers)
-	@umask 022; $(HOME_VENV)/bin/pip install -q --disable-pip-version-check .
-	@install -d $(PREFIX)/bin && ln -sfn $(HOME_VENV)/bin/gpuleash $(PREFIX)/bin/gpuleash
-	@$(HOME_VENV)/bin/gpuleash install --prefix $(PREFIX) $(ARGS)
+install: ## Install under PREFIX, or stage under DESTDIR. Needs the network, unless WHEELS=DIR or DEPS=no is given
+ifeq ($(DESTDIR)$(WHEELS)$(DEPS),yes)
+	@$(PROVIDE)
+endif
+	@$(INSTALLER) --wheels "$$WHEELS" --deps '$(DEPS)' install $(ARGS)
+
+uninstall: ## Remove what install put under PREFIX, and leave Slurm working
+	@$(INSTALLER) uninstall
+
+reference: ## Write the commands' usage and flags into docs/commands.md
+	@$(PYTHON) packaging/reference.py
 
 demo: ## Leak GPUs on a private Slurm cluster, without gpuleash and with it
 	@tests/setup $(VENV) build headers lab
@@ -49,8 +61,10 @@ test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 deb: ## Build a .deb for this machine's Slurm
 rpm: ## Build an .rpm for this machine's Slurm
 deb rpm:
-	@tests/setup $(VENV) build headers lab
-	@$(VENV)/bin/python packaging/build.py $@ $(ARGS)
+	@$(PROVIDE)
+	@echo "Taking the build's Python dependencies from pip's index, which needs the network."
+	@$(PYTHON) -m venv build/venv && build/venv/bin/pip install -q --disable-pip-version-check '.[lab]'
+	@build/venv/bin/python packaging/build.py $@ $(ARGS)
 
 bench: ## Measure the cost, compare with cgroup tracking and the usual scripts, and soak. ARGS=--help for parts
 	@tests/setup $(VENV) build headers lab

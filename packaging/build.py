@@ -6,38 +6,34 @@ Run it on the nodes' distribution, with a Python that has `pip install '.[lab]'`
 from __future__ import annotations
 
 import argparse
+import email.utils
+import gzip
 import hashlib
 import importlib.metadata
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-import zipfile
+import time
 from pathlib import Path
+from typing import NoReturn
 
-HERE = Path(__file__).resolve().parent
-CHECKOUT = HERE.parent
-sys.dont_write_bytecode = True
-sys.path.insert(0, str(CHECKOUT / "src"))
+from staging import CHECKOUT, HERE, call, compile_code, launcher, unpack_wheel
 
-from gpuleash.installation import InstallError, runtime, shim  # noqa: E402
+from gpuleash import __version__
+from gpuleash.cli.install import InstallError, layout, manual, runtime, shim
 
-from gpuleash import __version__  # noqa: E402
-
-CODE = "/usr/lib/gpuleash/python"
+CODE = str("/usr" / layout.COMMAND_CODE)
+MAINTAINER = "The gpuleash maintainers <gpuleash@maintainers.invalid>"
 DOCS = "/usr/share/doc/gpuleash"
 TOOLS = {"deb": ("dpkg-deb", "dpkg"), "rpm": ("rpmbuild", "rpm-build (on Debian, rpm)")}
 
 Facts = dict[str, str]
 
 
-def call(*command: str | Path) -> str:
-    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise InstallError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}".rstrip())
-    return done.stdout.strip()
+def refuse(message: str) -> NoReturn:
+    raise InstallError(f"{message}. In a venv, run: pip install '.[lab]'")
 
 
 def fill(template: str, facts: Facts) -> bytes:
@@ -55,7 +51,7 @@ def installed(name: str) -> importlib.metadata.Distribution:
     try:
         return importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:
-        raise InstallError(f"{sys.executable} lacks {name}. In a venv, run: pip install '.[lab]'") from None
+        refuse(f"{sys.executable} lacks {name}")
 
 
 def licences(binding: bytes) -> bytes:
@@ -69,14 +65,13 @@ def licences(binding: bytes) -> bytes:
 def stage(root: Path, image: bytes, facts: Facts) -> None:
     """The files of both packages. Debian 12 has no nvidia-ml-py, so they carry this Python's."""
     code = root / CODE.lstrip("/")
-    call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", root.parent)
-    with zipfile.ZipFile(next(root.parent.glob("*.whl"))) as archive:
-        archive.extractall(code)
+    unpack_wheel(code)
+    for name, data in manual.files(refuse).items():
+        write(code, str(manual.READY_MADE.relative_to(layout.PACKAGE.parent) / name), data)
     binding = Path(str(installed("nvidia-ml-py").locate_file("pynvml.py"))).read_bytes()
     write(code, "pynvml.py", binding)
-    call(runtime.SYSTEM_PYTHON, "-IS", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", "-d", CODE, code)
     write(root, facts["SHIM"], image)
-    write(root, "/usr/bin/gpuleash", fill("gpuleash.in", facts), 0o755)
+    write(root, "/usr/bin/gpuleash", launcher(runtime.SYSTEM_PYTHON, CODE), 0o755)
     write(root, f"{DOCS}/copyright", licences(binding))
     copies = {"/etc/logrotate.d/gpuleash": HERE / "logrotate"}
     copies |= {f"/usr/lib/systemd/system/{unit.name}": unit for unit in HERE.glob("systemd/*")}
@@ -86,6 +81,7 @@ def stage(root: Path, image: bytes, facts: Facts) -> None:
 
 
 def build_deb(root: Path, facts: Facts) -> Path:
+    write(root, f"{DOCS}/changelog.Debian.gz", gzip.compress(fill("changelog.in", facts), mtime=0))
     files = {path.relative_to(root): path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}
     size = sum(map(len, files.values())) // 1024
     facts = facts | {"ARCHITECTURE": call("dpkg", "--print-architecture"), "KIB": str(size)}
@@ -99,6 +95,7 @@ def build_deb(root: Path, facts: Facts) -> Path:
 
 
 def build_rpm(root: Path, facts: Facts) -> Path:
+    compile_code(runtime.SYSTEM_PYTHON, root / CODE.lstrip("/"), CODE)  # A .deb does that on the node.
     write(root.parent, "gpuleash.spec", fill("rpm/gpuleash.spec", facts))
     macros = {"stage": root, "_topdir": root.parent, "_tmppath": root.parent, "_dbpath": root.parent / "database"}
     call(
@@ -112,6 +109,7 @@ def build(args: argparse.Namespace) -> Path:
     if not shutil.which(tool):
         raise InstallError(f"{tool} is not installed. Install {package}")
     installed("hatchling")
+    os.environ["LDFLAGS"] = f"{os.environ.get('LDFLAGS', '')} -s"  # Packages carry stripped binaries.
     built = shim.build(args.slurm_include)
     year, month = built.slurm.split(".")
     facts = {
@@ -122,6 +120,7 @@ def build(args: argparse.Namespace) -> Path:
         "AFTER_SLURM": f"{year}.{int(month) + 1:02}",  # Above each point release, and not above the next release.
         "GLIBC": (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "),
         "NVML_VERSION": installed("nvidia-ml-py").version,
+        "DATE": email.utils.formatdate(int(os.environ.get("SOURCE_DATE_EPOCH") or time.time())),
         "CODE": CODE,
         "SHIM": f"/usr/lib/gpuleash/shim/{built.slurm}.so",
     }
@@ -140,7 +139,7 @@ def main() -> None:
     parser.add_argument("kind", choices=TOOLS)
     parser.add_argument("--output", metavar="DIR", type=Path, default=Path("dist"), help="where (default: dist)")
     parser.add_argument("--revision", metavar="N", default="1", help="raise it to replace a build of this version")
-    parser.add_argument("--maintainer", metavar="TEXT", default="The gpuleash maintainers", help="your site's contact")
+    parser.add_argument("--maintainer", metavar="TEXT", default=MAINTAINER, help="your site's NAME <ADDRESS>")
     parser.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
     args = parser.parse_args()
     if not re.fullmatch(r"[0-9][0-9A-Za-z.]*", args.revision):

@@ -10,8 +10,9 @@ Summary:     Frees the GPUs that finished Slurm steps and jobs leave pinned
 License:     MIT AND BSD-3-Clause
 Packager:    @MAINTAINER@
 AutoReqProv: no
-Requires:    glibc >= @GLIBC@, python3 >= 3.9, python3-psutil >= 5.8, python3-rich >= 11.2
+Requires:    glibc >= @GLIBC@, python3 >= 3.9, python3-psutil >= 5.8, python3-pyelftools >= 0.27, python3-rich >= 11.2
 Requires(post,preun): python3 >= 3.9
+Requires(post): python3-pyelftools >= 0.27
 Recommends:  logrotate
 Conflicts:   slurm < @SLURM@, slurm >= @AFTER_SLURM@
 Conflicts:   slurm-ohpc < @SLURM@, slurm-ohpc >= @AFTER_SLURM@

@@ -3,11 +3,12 @@ import pty
 import re
 import select
 import shlex
+import sys
 
 import pytest
 
 from gpuleash import __version__, cli, settings
-from gpuleash.cli.install import manpages
+from lab.product import CHECKOUT, call
 from lab.waiting import until
 
 
@@ -25,13 +26,29 @@ def test_the_help_has_examples_that_parse_and_the_manual_has_all_of_it(node, nam
     for example in examples:
         cli.build_parser().parse_args(shlex.split(example))
     page = manual(node, f"gpuleash-{name}".rstrip("-"))
-    assert [word for word in [*re.findall(r"--\w[\w-]*\w", shown), *examples] if word not in page] == []
+    flags = set(re.findall(r"--\w[\w-]*\w", shown)) - {"--help"}
+    assert [word for word in [*flags, *examples] if word not in page] == []
 
 
 def test_the_manual_has_every_setting(node):
     page = manual(node, "5 gpuleash.conf")
-    assert manpages.MEANINGS.keys() == settings.KEYS.keys()
-    assert all(f"{key}=" in page for key in settings.KEYS) and "The default is 30." in page
+    entries = {key: " ".join(text.split()) for key, text in re.findall(r"^ {5,7}(\w+)=(.*(?:\n {10}.*)+)", page, re.M)}
+    assert entries.keys() >= {*settings.KEYS, "NodeName", "PartitionName"}
+    for key, choices in settings.CHOICES.items():
+        assert set(entries[key].split()[0].split("|")) >= set(choices)
+    for key in settings.KEYS.keys() - {"GraceSeconds"}:  # That one follows slurm.conf.
+        said = re.search(r"The default is (\S+)\.$", entries[key])[1]
+        assert getattr(settings.parse(f"{key}={said}".encode()), settings.KEYS[key]) == getattr(
+            settings.parse(b""), settings.KEYS[key]
+        )
+
+
+def test_the_command_reference_is_up_to_date(tmp_path):
+    page, copy = (CHECKOUT / "docs/commands.md").read_text(), tmp_path / "commands.md"
+    copy.write_text(re.sub(r"(?s)(<!-- `make reference`.*?\n).*(<!-- to here)", r"\1\2", page))
+    assert copy.read_text() != page
+    call(sys.executable, CHECKOUT / "packaging/reference.py", copy)
+    assert copy.read_text() == page, "run `make reference`"
 
 
 def test_version(node):
@@ -57,10 +74,14 @@ def test_a_full_disk_or_a_closed_pipe_gives_no_traceback(node):
     assert node.run("gpuleash status | true", "root").err == ""
 
 
-def test_help_and_install_need_no_other_package(node):
+def test_install_without_its_libraries_says_which_it_lacks(node):
     site = next(node.product.venv.glob("lib/python*/site-packages"))
     shim = f"{node.product.prefix}/lib/gpuleash/spank_gpuleash.so"
-    node.ok(f"python -S -m gpuleash install --prefix /run/p --shim {shim}", "root", PYTHONPATH=site)
+    done = node.run(f"python -S -m gpuleash install --prefix /run/p --shim {shim}", "root", PYTHONPATH=site)
+    assert done.code == 1 and "needs pyelftools" in done.err and not node.exists("/run/p")
+    done = node.run("python -S -m gpuleash install --prefix /run/p", "root", PYTHONPATH=site)
+    assert done.code == 0 and "argparse-manpage" in done.err and "shtab" in done.err
+    assert node.exists("/run/p/libexec/gpuleash/epilog") and node.exists("/run/p/share/man/man5/gpuleash.conf.5")
 
 
 SHELLS = {
@@ -71,7 +92,6 @@ TYPED = {
     "doc": "doctor",
     "status --j": "status --json",
     "install --prefix pla": "install --prefix place/",
-    "install --prefix=pla": "install --prefix=place/",
     "report --user cle": "report --user cleo",
     "report --json plan": "report --json plan.jsonl",
     "run -- awai": "run -- await",

@@ -3,6 +3,8 @@ import shlex
 
 import pytest
 
+from gpuleash.cli.install import elf
+from lab.cluster import slurm_release
 from lab.waiting import until
 
 INSTALL, UNINSTALL = "gpuleash install --prefix /run/p", "gpuleash uninstall --prefix /run/p"
@@ -117,6 +119,27 @@ def test_destdir_gets_every_file_and_none_names_it(node, quick):
     assert node.ok(f"{quick} >/dev/null; cd /run/p; find . -type f | sort", "root") == staged
 
 
+def test_a_warning_of_the_compilers_stops_only_the_tests_build(node):
+    node.write("/run/warn.h", "static void unused(int parameter) {}\n")
+    node.ok(INSTALL, "root", CFLAGS="-include /run/warn.h")
+    done = node.run(INSTALL, "root", CFLAGS="-include /run/warn.h -Werror")
+    assert done.code == 1 and "unused-function" in done.err and "unused-parameter" in done.err
+
+
+def test_the_advice_puts_the_shim_above_pyxis(node, quick):
+    said = node.ok(quick, "root")
+    assert "above pyxis" in said and "last line" not in said
+
+
+def test_no_damage_to_a_shim_gets_past_its_reader(product):
+    image, (year, month) = (product.prefix / "lib/gpuleash/spank_gpuleash.so").read_bytes(), slurm_release()
+    assert elf.plugin_release(image) == f"{year}.{month:02}"
+    damaged = [image[:length] for length in (0, 4, 20, 64, 1000, len(image) // 2, len(image) - 100)]
+    damaged += [image[:16] + b"\xff" * 48 + image[64:], image[:-2000] + b"\xff" * 2000]
+    damaged += [image.replace(b"plugin_version", b"plugin_vintage")]
+    assert {elf.plugin_release(each) for each in damaged} == {None}
+
+
 def test_headers_of_another_release_get_a_warning(node):
     node.ok(
         r"cp -r /usr/include/slurm /run; sed -i 's/\(define SLURM_VERSION_NUMBER\) .*/\1 0x150800/' /run/slurm/*.h",
@@ -205,6 +228,17 @@ def test_a_required_shim_is_not_taken_away(installed):
 
 def test_uninstall_of_another_prefix_names_the_one_in_use(installed):
     assert UNINSTALL in installed.ok("gpuleash uninstall --prefix /run/none", "root")
+
+
+@pytest.mark.parametrize("installed_too", [False, True])
+def test_uninstall_follows_no_link_into_another_prefix(node, quick, installed_too):
+    """As /lib leads into /usr."""
+    node.ok(f"{quick}; mkdir /run/q; ln -s ../p/lib /run/q/lib", "root")
+    if installed_too:
+        node.ok(f"{quick} --prefix /run/q", "root")
+    before = node.ok(FILES)
+    node.ok("gpuleash uninstall --prefix /run/q", "root")
+    assert node.ok(FILES) == before and node.ok("find /run/q -type f") == ""
 
 
 @pytest.mark.parametrize("manifest", ["true", "rm $M", "echo '{\"files\": 3' >$M"])

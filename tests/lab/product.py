@@ -1,6 +1,7 @@
 """This checkout, built and installed outside it, where the lab's users can read it."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -42,8 +43,8 @@ class Product:
 
     @functools.cached_property
     def prefix(self):
-        """One `gpuleash install`, shared by all the clusters that do not change it."""
-        call(self.command, "install", "--prefix", self.directory / "prefix")
+        """One `gpuleash install`, shared by all the clusters that do not change it. No warning may pass here."""
+        call(self.command, "install", "--prefix", self.directory / "prefix", env=os.environ | {"CFLAGS": "-Werror"})
         return self.directory / "prefix"
 
     def close(self):

@@ -1,10 +1,13 @@
 import functools
+import importlib.metadata
 import re
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from lab.product import CHECKOUT, call, shared_directory
 from lab.waiting import until
@@ -17,7 +20,7 @@ for top in /usr /opt /var/lib /var/cache; do
     mount -t overlay -o lowerdir=$top,upperdir=/run/layers$top/upper,workdir=/run/layers$top/work lab $top
 done
 mount -t tmpfs -o mode=700 lab /root"""
-SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src tests/setup"
+SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src"
 
 
 class Admin:
@@ -112,3 +115,26 @@ def package(clone):
         return Path(call(sys.executable, source / "packaging/build.py", kind, "--output", source.parent).strip())
 
     return build
+
+
+def with_dependencies(requirements):
+    for requirement in map(Requirement, requirements):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            distribution = importlib.metadata.distribution(requirement.name)
+            yield distribution
+            yield from with_dependencies(distribution.requires or ())
+
+
+@pytest.fixture(scope="session")
+def wheels(workshop):
+    """Nodes have no network, so pip gets this interpreter's packages, zipped up again."""
+    directory = workshop / "wheels"
+    directory.mkdir()
+    for distribution in with_dependencies(["hatchling", *importlib.metadata.requires("gpuleash")]):
+        tag = distribution.read_text("WHEEL").rpartition("Tag: ")[2].split()[0]
+        name = f"{distribution.name.replace('-', '_')}-{distribution.version}-{tag}.whl"
+        with zipfile.ZipFile(directory / name, "w") as wheel:
+            for file in distribution.files:
+                if ".." not in file.parts and file.suffix != ".pyc":
+                    wheel.write(file.locate(), str(file))
+    return directory

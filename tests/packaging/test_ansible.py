@@ -39,7 +39,7 @@ def test_a_rollout_from_audit_to_removal_changes_nothing_when_repeated(admin, pl
 
     assert changed(play()) > 0
     assert changed(play()) == 0
-    assert cluster.read("/etc/slurm/plugstack.conf") == f"# The site's own.\n{INCLUDE}"
+    assert cluster.read("/etc/slurm/plugstack.conf") == f"{INCLUDE}# The site's own.\n"
     assert admin.ok("systemctl is-enabled gpuleash-health.timer") == "enabled"
     admin.ok(r"printf '%s=/usr/libexec/gpuleash/%s\n' Prolog prolog Epilog epilog >>/etc/slurm/slurm.conf")
     admin.reconfigure()
@@ -59,6 +59,23 @@ def test_a_rollout_from_audit_to_removal_changes_nothing_when_repeated(admin, pl
     assert changed(play(gpuleash_state="absent")) == 0
     assert cluster.read("/etc/slurm/plugstack.conf") == "# The site's own.\n"
     assert admin.slurm_works()
+
+
+def test_a_line_below_pyxis_is_moved_above_it(admin, play):
+    site = "# The site's own.\noptional /usr/local/lib/slurm/spank_pyxis.so\n"
+    admin.cluster.write("/etc/slurm/plugstack.conf", f"{site}{INCLUDE}optional last.so\n")
+    assert changed(play()) > 0
+    assert admin.cluster.read("/etc/slurm/plugstack.conf") == f"{INCLUDE}{site}optional last.so\n"
+
+
+@pytest.mark.parametrize(("drain", "word"), [(False, "no"), (True, "yes")])
+def test_yamls_booleans_and_whole_lines_are_written_as_the_settings_take_them(node, drain, word):
+    line = "PartitionName=debug Mode=warn"
+    variables = json.dumps({"gpuleash_mode": False, "gpuleash_settings": {"Drain": drain}, "gpuleash_lines": [line]})
+    template = CHECKOUT / "packaging/ansible/roles/gpuleash/templates/gpuleash.conf.j2"
+    node.write("inventory", INVENTORY)
+    node.ok(f'ansible all -i inventory -m template -a "src={template} dest=$PWD/made" -e "$V"', "root", V=variables)
+    assert node.read("made").splitlines()[1:] == ["Mode=off", f"Drain={word}", line]
 
 
 def test_bad_settings_fail_the_play_and_never_reach_the_node(admin, play):

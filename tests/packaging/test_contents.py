@@ -26,8 +26,11 @@ def rpm_files(path):
 
 
 def test_both_packages_have_the_same_files_and_only_root_can_write_them(package):
-    files = rpm_files(package("rpm"))
-    assert files == deb_files(package("deb"))
+    rpm, deb = rpm_files(package("rpm")), deb_files(package("deb"))
+    assert deb.keys() - rpm.keys() == {"/usr/share/doc/gpuleash/changelog.Debian.gz"}
+    assert {name.rpartition(".")[2] for name in rpm.keys() - deb.keys()} == {"pyc"}
+    assert all(rpm[name] == deb[name] for name in rpm.keys() & deb.keys())
+    files = rpm | deb
     assert files.pop("/usr/bin/gpuleash") == ("-rwxr-xr-x", "root/root")
     assert set(files.values()) == {("-rw-r--r--", "root/root")}
     assert files.keys() >= {
@@ -40,6 +43,10 @@ def test_both_packages_have_the_same_files_and_only_root_can_write_them(package)
         "/usr/share/doc/gpuleash/alerts.yml",
         "/usr/share/doc/gpuleash/copyright",
     }
+
+
+def test_lintian_finds_no_error(package):
+    call("lintian", "--fail-on", "error", package("deb"))
 
 
 def test_the_licences_of_gpuleash_and_of_the_nvml_binding_are_in_it(package, tmp_path):

@@ -1,34 +1,5 @@
 """The README's way in, on a stock linuxproc cluster."""
 
-import importlib.metadata
-import zipfile
-
-import pytest
-from packaging.requirements import Requirement
-
-
-def with_dependencies(requirements):
-    for requirement in map(Requirement, requirements):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
-            distribution = importlib.metadata.distribution(requirement.name)
-            yield distribution
-            yield from with_dependencies(distribution.requires or ())
-
-
-@pytest.fixture
-def wheels(workshop):
-    """Nodes have no network, so pip gets this interpreter's packages, zipped up again."""
-    directory = workshop / "wheels"
-    directory.mkdir()
-    for distribution in with_dependencies(["hatchling", "nvidia-ml-py", "psutil", "rich"]):
-        tag = distribution.read_text("WHEEL").rpartition("Tag: ")[2].split()[0]
-        name = f"{distribution.name.replace('-', '_')}-{distribution.version}-{tag}.whl"
-        with zipfile.ZipFile(directory / name, "w") as wheel:
-            for file in distribution.files:
-                if ".." not in file.parts and file.suffix != ".pyc":
-                    wheel.write(file.locate(), str(file))
-    return directory
-
 
 def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone, wheels):
     cluster = admin.cluster
@@ -37,8 +8,7 @@ def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone,
         cluster.kill(cluster.pid(name))
 
     def make_install(version, options=""):
-        offline = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_CONFIG_FILE=/dev/null"
-        done = cluster.start(f"umask 077; {offline} make -C {clone(version)} install {options}", "root").wait(600)
+        done = cluster.start(f"umask 077; make -C {clone(version)} install WHEELS={wheels} {options}", "root").wait(600)
         assert done.code == 0, done.err
         assert admin.ok("gpuleash --version") == f"gpuleash {version}"
         return done.out
@@ -61,6 +31,6 @@ def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone,
     assert admin.slurm_works()
     assert not admin.leak_is_ended("b")
     admin.take_lines_out()
-    admin.ok("gpuleash uninstall && rm -rf /opt/gpuleash /usr/local/bin/gpuleash /etc/logrotate.d/gpuleash")
+    admin.ok(f"make -C {clone('1.0')} uninstall")
     assert admin.added_files() == []
     assert admin.slurm_works()

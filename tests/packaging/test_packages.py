@@ -18,15 +18,18 @@ def install(admin, package, kind):
     return lambda version="1.0": admin.ok(f"{INSTALL[kind]} {package(kind, version)}")
 
 
-def test_it_ends_a_leak_on_a_node_with_no_compiler_and_no_headers(admin, install, kind):
+def test_it_ends_a_leak_on_a_node_with_no_compiler_no_headers_and_no_library_for_manuals(admin, install, kind):
     cluster = admin.cluster
     add_nvml(cluster, held0=700)
     admin.ok("rm -r /usr/include/slurm /usr/bin/cc /usr/bin/gcc")
+    admin.ok("rm -rf /usr/lib/python3/dist-packages/{shtab,argparse_manpage}")
     admin.add_lines(install())
     assert admin.leak_is_ended("a")
     assert cluster.log("leak")[0]["reclaimed_mib"] == {"0": 700}
     assert cluster.log("verdict")[0]["command"]
     admin.ok("gpuleash doctor && gpuleash status && gpuleash report")
+    assert "--since TIME" in admin.ok("man gpuleash-report") and "GraceSeconds" in admin.ok("man gpuleash.conf")
+    assert admin.ok("source /usr/share/bash-completion/completions/gpuleash && complete -p gpuleash")
     cluster.ok("/usr/bin/gpuleash run -- hold b")
     assert not cluster.pinned()
     altered = admin.run(VERIFY[kind])  # Minimal images tell dpkg to leave out /usr/share/doc.
@@ -63,7 +66,7 @@ def test_a_sweep_that_began_before_an_upgrade_runs_to_its_end(admin, install):
     cluster.configure("GraceSeconds=600\nMetricsFile=/run/m.prom")  # A sweep imports the metrics' code last.
     job = cluster.submit("hold a --stubborn")
     cluster.wait_file("a.signals")
-    sweep = admin.ok("pgrep -nf '[l]aunch.py epilog'")
+    sweep = admin.ok("pgrep -nf '/[e]pilog.py'")
     admin.ok(f"rm /run/m.prom; kill -STOP {sweep}")
     install("1.1")
     cluster.kill(cluster.pid("a"))

@@ -35,7 +35,7 @@ exit 0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    meaning = "the prefix that install was given (default: %(default)s)"
+    meaning = f"the prefix that install was given (default: {layout.DEFAULT_PREFIX_IN_WORDS})"
     parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help=meaning)
 
 

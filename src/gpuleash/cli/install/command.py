@@ -18,8 +18,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpuleash import __version__, cli
-from gpuleash.cli.install import InstallError, completion, files, grammar, guards, layout, manpages, runtime, shim
+from gpuleash import __version__
+from gpuleash.cli.install import InstallError, files, guards, layout, manual, runtime, shim
 from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
 from gpuleash.node import trust
 from gpuleash.text import printable
@@ -43,7 +43,7 @@ Add to slurm.conf:
     HealthCheckProgram={hooks}/health
     HealthCheckInterval=300
 
-Add to plugstack.conf, beside slurm.conf, as its last line:
+Add to plugstack.conf, beside slurm.conf, above pyxis and any other container plugin:
 
     include {plugstack}
 
@@ -52,25 +52,29 @@ gpuleash's from it."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help="install under DIR (default: %(default)s)"
-    )
+    meaning = f"install under DIR (default: {layout.DEFAULT_PREFIX_IN_WORDS})"
+    parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help=meaning)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
     source.add_argument("--shim", metavar="FILE", help="use this shim, built on another machine, and compile nothing")
     parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
 
 
-def main(args: argparse.Namespace) -> int:
-    prefix = Path(os.path.abspath(args.prefix))
-    if not args.prefix or re.search(r"""[\s#*?\[\\"']""", str(prefix)) or not str(prefix).isprintable():
+def checked_prefix(typed: str) -> Path:
+    prefix = Path(os.path.abspath(typed))
+    if not typed or re.search(r"""[\s#*?\[\\"']""", str(prefix)) or not str(prefix).isprintable():
         message = "Slurm's files cannot name a path with white space, quotes, #, \\ or wildcards"
-        raise Refusal(f"cannot install under '{printable(args.prefix)}': {message}", BAD_INPUT)
+        raise Refusal(f"cannot install under '{printable(typed)}': {message}", BAD_INPUT)
+    return prefix
+
+
+def main(args: argparse.Namespace) -> int:
+    prefix = checked_prefix(args.prefix)
     root = Path(args.destdir or "/", prefix.relative_to("/"))
     previous, before = layout.read_manifest(root), layout.present(root)
     try:
         built = shim.built_elsewhere(args.shim) if args.shim else shim.build(args.slurm_include)
-        manifest, contents = _prepare(prefix, built)
+        manifest, contents = _prepare(prefix, built, args.destdir)
         changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
     except InstallError as error:
         raise Refusal(f"{error}. Nothing was installed") from None
@@ -86,16 +90,15 @@ def main(args: argparse.Namespace) -> int:
     return OK
 
 
-def _prepare(prefix: Path, built: shim.Shim) -> tuple[layout.Manifest, dict[Path, bytes]]:
+def _prepare(prefix: Path, built: shim.Shim, destdir: str | None) -> tuple[layout.Manifest, dict[Path, bytes]]:
     """Every file, each after those that it names."""
-    python, dependencies = runtime.interpreter(_warn), runtime.dependency_directories(_warn)
+    python, dependencies = runtime.interpreter(_warn), runtime.dependency_directories(_warn, destdir)
     code, contents = runtime.code(prefix, python, dependencies)
     own = {layout.SHIM: built.image}
     for name in layout.SCRIPTS:
         own[layout.HOOKS / name] = guards.text(name, python, prefix / code)
     own[layout.PLUGSTACK] = os.fsencode(f"optional {prefix / layout.SHIM} hooks={prefix / layout.HOOKS}\n")
-    commands = grammar.commands(cli.build_parser())
-    own |= manpages.pages(commands) | completion.scripts(commands)
+    own |= manual.files(_warn)
     manifest = layout.Manifest(__version__, built.slurm, python, str(code), dependencies, list(map(str, own)))
     own[layout.MANIFEST] = json.dumps({"version": 1, **manifest._asdict()}, indent=2).encode() + b"\n"
     return manifest, contents | own

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import gpuleash
 
-DEFAULT_PREFIX = "/usr/local"
 HOOKS = Path("libexec/gpuleash")
 SCRIPTS = ("prolog", "epilog", "health")
 LIBRARY = Path("lib/gpuleash")
@@ -19,7 +18,12 @@ MANIFEST = Path("share/gpuleash/manifest.json")
 MANUAL = Path("share/man")
 BASH_COMPLETION = Path("share/bash-completion/completions/gpuleash")
 ZSH_COMPLETION = Path("share/zsh/site-functions/_gpuleash")
+# `make install` and the packages put these two there. `gpuleash install` and `uninstall` leave them alone.
+COMMAND = Path("bin/gpuleash")
+COMMAND_CODE = LIBRARY / "python"
 PACKAGE = Path(gpuleash.__file__).resolve().parent
+DEFAULT_PREFIX = str(PACKAGE.parents[3]) if PACKAGE.parent.match(str(COMMAND_CODE)) else "/usr/local"
+DEFAULT_PREFIX_IN_WORDS = "where make install or the package put this command, or else /usr/local"
 
 
 class Manifest(NamedTuple):
@@ -59,9 +63,17 @@ def present(prefix: Path) -> set[Path]:
     pages = (page.relative_to(prefix) for page in (prefix / MANUAL).glob("man[15]/gpuleash*.[15]"))
     listed = map(Path, manifest.files) if manifest else pages
     names.update(name for name in listed if "gpuleash" in str(name) and not {"/", ".."} & set(name.parts))
-    return {name for name in names if os.path.lexists(prefix / name)}
+    return {name for name in names if os.path.lexists(prefix / name) and not _is_anothers(prefix, name)}
 
 
 def copies(prefix: Path) -> list[Path]:
     """The directories under the prefix that hold a copy of the package, whole or not."""
-    return sorted(path.relative_to(prefix) for path in (prefix / LIBRARY).glob("[0-9a-f]" * 12))
+    names = (path.relative_to(prefix) for path in (prefix / LIBRARY).glob("[0-9a-f]" * 12))
+    return sorted(name for name in names if not _is_anothers(prefix, name))
+
+
+def _is_anothers(prefix: Path, name: Path) -> bool:
+    """A link can lead into another installation, as /lib does into /usr."""
+    real = Path(os.path.realpath(prefix / name.parent), name.name)
+    owner = Path(*real.parts[: -len(name.parts)])
+    return owner / name == real and owner != Path(os.path.realpath(prefix)) and read_manifest(owner) is not None

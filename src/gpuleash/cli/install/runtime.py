@@ -41,15 +41,19 @@ def interpreter(warn: Callable[[str], None]) -> str:
     return SYSTEM_PYTHON
 
 
-def dependency_directories(warn: Callable[[str], None]) -> list[str]:
+def dependency_directories(warn: Callable[[str], None], destdir: str | None = None) -> list[str]:
+    """One that is staged under `destdir` goes by the path that it will have, where root will own it."""
     directories = []
     for name in DEPENDENCIES:
         if not (spec := importlib.util.find_spec(name)) or not spec.origin:
             continue
-        if weak := trust.weak_point(spec.origin):
+        directory = Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]
+        if destdir and (stage := Path(destdir).resolve()) != Path("/") and stage in directory.resolve().parents:
+            directories.append(str("/" / directory.resolve().relative_to(stage)))
+        elif weak := trust.weak_point(spec.origin):
             warn(f"a user can write to {weak}, so the hooks do without {name}. Install gpuleash as root to change that")
         else:
-            directories.append(str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]))
+            directories.append(str(directory))
     return list(dict.fromkeys(directories))
 
 

@@ -56,9 +56,12 @@ def built_elsewhere(path: str) -> Shim:
     """A package carries one, so that its nodes need no compiler."""
     try:
         image = Path(path).read_bytes()
+        release = elf.plugin_release(image)
     except OSError as error:
         raise InstallError(f"cannot read {path}: {error.strerror}") from None
-    if not (release := elf.plugin_release(image)):
+    except ImportError:
+        raise InstallError(f"reading {path} needs pyelftools, which this Python lacks") from None
+    if not release:
         raise InstallError(f"{path} is damaged, or is no Slurm plugin")
     return Shim(image, release)
 

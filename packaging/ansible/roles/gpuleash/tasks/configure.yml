@@ -17,9 +17,19 @@
   ansible.builtin.lineinfile:
     path: "{{ gpuleash_plugstack }}"
     line: "{{ gpuleash_include }}"
+    insertbefore: BOF
     create: true
     mode: "0644"
   when: gpuleash_plugstack | length > 0
+  register: gpuleash_listed
+
+# Plugins run in the file's order, and pyxis removes a container before a later one can look into it.
+- name: Keep the shim above pyxis
+  ansible.builtin.replace:
+    path: "{{ gpuleash_plugstack }}"
+    regexp: '\A(?!{{ gpuleash_include | regex_escape }}$)((?:.*\n)+?)({{ gpuleash_include | regex_escape }})$\n?'
+    replace: '\2\n\1'
+  when: gpuleash_plugstack | length > 0 and gpuleash_listed is not changed
 
 - name: See whether systemd runs
   ansible.builtin.stat:
