@@ -26,6 +26,7 @@ def fetch(code: Path, scratch: Path, wheels: str) -> None:
     print(f"Taking gpuleash's Python dependencies {source}", flush=True)
     options = ["--no-index", "--find-links", os.path.abspath(wheels)] if wheels else []
     options += ["--quiet", "--disable-pip-version-check", "--no-cache-dir", "--no-compile", "--target", str(code)]
+    os.environ.setdefault("PIP_RETRIES", "2")  # With pip's five, it takes a minute to find that there is no network.
     call(sys.executable, "-m", "venv", scratch / "venv")
     call(scratch / "venv/bin/python", "-m", "pip", "install", *options, ".")
     for unused in ("bin", "share"):

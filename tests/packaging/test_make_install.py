@@ -47,7 +47,7 @@ def test_a_user_stages_under_destdir_what_works_once_root_has_copied_it(admin, m
 
 
 def test_with_no_network_it_says_what_it_needs_and_leaves_nothing(node, make):
-    done = make(node, "install PREFIX=/run/p PIP_RETRIES=0 PIP_INDEX_URL=http://localhost:9 PIP_CONFIG_FILE=/dev/null")
+    done = make(node, "install PREFIX=/run/p PIP_INDEX_URL=http://localhost:9 PIP_CONFIG_FILE=/dev/null")
     assert done.code != 0 and "needs the network" in done.out and "WHEELS=DIR" in done.out
     assert not node.exists("/run/p")
 

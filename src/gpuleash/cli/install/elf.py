@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from typing import Any
 
 SYMBOL = "plugin_version"  # SPANK_PLUGIN sets it to SLURM_VERSION_NUMBER.
 
@@ -13,8 +14,8 @@ def plugin_release(image: bytes) -> str | None:
 
     try:
         plugin = ELFFile(io.BytesIO(image))
-        (table,) = plugin.iter_sections("SHT_DYNSYM")
-        (symbol,) = table.get_symbol_by_name(SYMBOL)  # type: ignore[attr-defined]
+        table: Any = plugin.get_section_by_name(".dynsym")
+        (symbol,) = table.get_symbol_by_name(SYMBOL)
         (offset,) = plugin.address_offsets(symbol["st_value"], 4)
         return release_name(int.from_bytes(image[offset : offset + 4], "little" if plugin.little_endian else "big"))
     except Exception:  # On a damaged file, pyelftools raises much besides its own ELFError.

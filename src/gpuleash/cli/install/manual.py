@@ -18,12 +18,13 @@ OFFERS = {
     "DIR": {"bash": "_shtab_compgen_dirs", "zsh": "_files -/"},
     "FILE": {"bash": "_shtab_compgen_files", "zsh": "_files"},
     "USER": {"bash": "_gpuleash_users", "zsh": "_users"},
-    "COMMAND": {"bash": "_gpuleash_programs_and_files", "zsh": "_normal"},
+    "COMMAND": {"bash": "_gpuleash_programs_and_files", "zsh": "_gpuleash_programs_and_files"},
 }
 BASH_OFFERS = """\
 _gpuleash_users() { compgen -u -- "$1"; }
 _gpuleash_programs_and_files() { compgen -c -f -- "$1"; }
 """
+ZSH_OFFERS = "_gpuleash_programs_and_files() { _command_names -e; _files }"
 
 
 def files(warn: Callable[[str], None]) -> dict[Path, bytes]:
@@ -55,7 +56,7 @@ def _completion() -> dict[Path, str]:
         vars(action)["complete"] = OFFERS[str(action.metavar)]
     return {
         layout.BASH_COMPLETION: shtab.complete(program, "bash", preamble=BASH_OFFERS) + "\n",
-        layout.ZSH_COMPLETION: shtab.complete(program, "zsh") + "\n",
+        layout.ZSH_COMPLETION: shtab.complete(program, "zsh", preamble=ZSH_OFFERS) + "\n",
     }
 
 
