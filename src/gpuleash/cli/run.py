@@ -2,7 +2,8 @@
 
 It needs no root and no Slurm. Signals and the terminal reach the command as they would
 without it. When the command ends, or run is terminated or killed, everything that the command started gets
-SIGTERM and then SIGKILL. run returns once all of it is gone.
+SIGTERM and then SIGKILL. run returns once all of it is gone. A signal from Slurm may be only a warning, so the
+command then has until its step ends.
 
 The exit status is the command's. It is 127 if the command is not found, 126 if it cannot be executed, and 1
 if it succeeded but left a GPU holder that could not be ended.
@@ -16,7 +17,8 @@ import os
 import signal
 
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, Refusal
-from gpuleash.leash import foreground, timing, words
+from gpuleash.leash import foreground
+from gpuleash.leash.channel import check_seconds, choose_waits, say
 from gpuleash.settings import Settings
 from gpuleash.text import decode, printable
 
@@ -31,12 +33,13 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--grace SECONDS] [--kill-wait SECONDS] -- COMMAND [ARGUMENT ...]"
-    for option, meaning, key, default in (
-        ("--grace", "the longest that anything may take to finish", "GraceSeconds", Settings.grace_seconds),
-        ("--kill-wait", "how long to wait for a GPU after SIGKILL", "KillWaitSeconds", Settings.kill_wait_seconds),
+    grace = f"GraceSeconds, or Slurm's KillWait and at least {Settings.grace_seconds:g}"
+    kill_wait = f"KillWaitSeconds, or {Settings.kill_wait_seconds:g}"
+    for option, meaning, default in (
+        ("--grace", "the longest that anything may take to finish", grace),
+        ("--kill-wait", "how long to wait for a GPU after SIGKILL", kill_wait),
     ):
-        text = f"{meaning} (default: the node's {key}, or {default:g})"
-        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=text)
+        parser.add_argument(option, type=_seconds, metavar="SECONDS", help=f"{meaning} (default: the node's {default})")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
 
 
@@ -46,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
         raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
     program = printable(decode(command[0]))
     try:
-        outcome = foreground.run(command, *timing.choose(args.grace, args.kill_wait))
+        outcome = foreground.run(command, *choose_waits(args.grace, args.kill_wait))
     except KeyboardInterrupt:  # Before the command began.
         foreground.die_of(signal.SIGINT)
         raise
@@ -56,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
     except OSError as error:
         raise Refusal(f"cannot start a keeper for '{program}': {error.strerror}") from None
     for line in outcome.lines:
-        words.say(line)
+        say(line)
     status = -signal.SIGINT if outcome.hurried else outcome.status
     if status is None or (status == 0 and not outcome.free):
         return FAILED
@@ -68,6 +71,6 @@ def main(args: argparse.Namespace) -> int:
 
 def _seconds(text: str) -> float:
     try:
-        return timing.seconds("it", float(text))
+        return check_seconds("it", float(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more") from None

@@ -1,15 +1,24 @@
-"""What passes between a keeper and its holder, which is `gpuleash run` or a program that called `launch`."""
+"""What passes between a keeper, its holder (`gpuleash run`, or a program that called `launch`) and their user."""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import pickle
 import select
 import socket
+import struct
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-END, HURRY = 254, 255  # A holder's requests are single bytes. Any other is a signal for the command.
+from gpuleash import settings
+from gpuleash.leash.kernel import Mail
+from gpuleash.node import slurmconf
+
+END, HURRY = Mail(254), Mail(255)  # Any other request of a holder is a signal for the command.
+MAIL = struct.Struct("ii")
 HEADER_BYTES = 4
 
 
@@ -55,15 +64,15 @@ class Channel:
         one, other = socket.socketpair()
         return cls(one), cls(other)
 
-    def request(self, *codes: int) -> None:
+    def request(self, *mail: Mail) -> None:
         with contextlib.suppress(OSError):
-            self._socket.send(bytes(codes), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            self._socket.send(b"".join(MAIL.pack(*each) for each in mail), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def requests(self) -> bytes | None:
+    def requests(self) -> list[Mail] | None:
         try:
-            return self._socket.recv(4096, socket.MSG_DONTWAIT) or None
+            return [*map(Mail._make, MAIL.iter_unpack(self._socket.recv(4096, socket.MSG_DONTWAIT)))] or None
         except BlockingIOError:
-            return b""
+            return []
         except OSError:
             return None
 
@@ -100,3 +109,36 @@ class Channel:
                 raise EOFError
             data += more
         return data
+
+
+def choose_waits(grace: float | None, kill_wait: float | None) -> tuple[float, float]:
+    """None means what the node's own sweeps would take."""
+    node = _node_settings() if grace is None or kill_wait is None else settings.Settings()
+    return (
+        node.grace_seconds if grace is None else check_seconds("grace", grace),
+        node.kill_wait_seconds if kill_wait is None else check_seconds("kill_wait", kill_wait),
+    )
+
+
+def _node_settings() -> settings.Settings:
+    least_grace = slurmconf.kill_wait(slurmconf.locate())
+    try:
+        return settings.load(least_grace=least_grace).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
+    except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
+        return settings.parse(b"", least_grace=least_grace)
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number of seconds, 0 or more, not {value!r}")
+    return float(value)
+
+
+def say(text: str) -> None:
+    """A stderr that is closed or broken is no reason to stop cleaning up."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # The last, in a signal handler that cut into a write.
+        if sys.stderr:
+            sys.stderr.write(f"gpuleash: {text}\n")
+            sys.stderr.flush()

@@ -6,12 +6,12 @@ import contextlib
 import os
 import resource
 import signal
+import time
 
-from gpuleash.leash import inbox, keeper, kernel, nameplate
-from gpuleash.leash.account import Account, program_name
-from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable
-from gpuleash.leash.leftovers import Leftovers, Terms
-from gpuleash.leash.tree import Tree
+from gpuleash.end.loop import POLL_SECONDS
+from gpuleash.leash import keeper, kernel
+from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable, say
+from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
 from gpuleash.node import proc
 
 
@@ -21,8 +21,8 @@ class CannotExecute(OSError):
 
 def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
     """It takes over this process's signals and children for good."""
-    nameplate.await_predecessors(grace + kill_wait)
-    orders = Orders(command, kernel.first_environment(), inbox.block(), os.getpid(), grace, kill_wait)
+    _await_predecessors(grace + kill_wait)
+    orders = Orders(command, kernel.first_environment(), kernel.block_signals(), os.getpid(), grace, kill_wait)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
@@ -33,10 +33,10 @@ def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
         channel.close()
         keeper.serve(far, orders)
     far.close()
-    mail = inbox.Inbox((inbox.RELAYED | {signal.SIGCHLD}) - nohup)
+    mail = kernel.Inbox((kernel.RELAYED | {signal.SIGCHLD}) - nohup)
     started: Started | None = channel.receive()
     while channel.fd not in readable([channel.fd, mail.fd], None):
-        channel.request(*(number for number in mail.take() if number != signal.SIGCHLD))
+        channel.request(*(each for each in mail.take() if each.number != signal.SIGCHLD))
     outcome: Outcome | None = channel.receive()
     with contextlib.suppress(ChildProcessError):
         os.waitpid(keeper_pid, 0)
@@ -52,10 +52,11 @@ def die_of(number: int) -> None:
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     with contextlib.suppress(OSError, ValueError):
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)
 
 
-def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcome:
+def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outcome:
     """The keeper was killed. Its children are ours now, and the kernel has sent the command SIGTERM."""
     tree.statuses[pid] = None
     stat = proc.stat(pid)
@@ -67,6 +68,33 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: inbox.Inbox) -> Outcom
         gentle=True,
         had_sigterm=lambda process: process.key == account.command,
     )
-    Leftovers(tree, terms, account, lambda: signal.SIGINT in mail.take()).end()
+    Leftovers(tree, terms, account, lambda: any(each.number == signal.SIGINT for each in mail.take())).end()
     lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
     return Outcome(tree.statuses[pid], lines, account.free, hurried=False)
+
+
+def _await_predecessors(seconds: float) -> None:
+    """A shell or a notebook goes on as soon as it has SIGKILLed `run` or its wrapper, while the keeper still works."""
+    began, notice = proc.now(), keeper.NOTICE_SECONDS
+    ancestors = set(kernel.ancestors(os.getpid()))  # A keeper among them is waiting for this process.
+    for key in filter(None, (_predecessor(pid, ancestors) for pid in set(proc.pids()) - ancestors)):
+        while proc.is_alive(*key) and proc.now() < began + seconds:
+            if proc.now() > began + notice:
+                notice = seconds
+                say(f"waiting for pid {key[0]} to end what an earlier run, which was killed, left behind.")
+            time.sleep(POLL_SECONDS)
+
+
+def _predecessor(pid: int, ancestors: set[int]) -> tuple[int, int] | None:
+    """Its pid and start time, if it is this user's keeper, was started from here, and is no longer waited for."""
+    if (plate := keeper.Nameplate.read(pid)) is None:
+        return None
+    with contextlib.suppress(OSError):
+        stat, process = proc.stat(pid), proc.process(pid)
+        if stat and process and process.uid == os.getuid():
+            abandoned = process.ppid != plate.holder or len(kernel.ancestors(pid)) < plate.depth
+            # IPython gives each `!command` a terminal and a session of its own. Everything descends from PID 1.
+            closed = plate.opener in ancestors - {1} and kernel.has_ended(plate.session)
+            if abandoned and (closed or plate.session in {os.getsid(0), *ancestors}):
+                return pid, stat.start
+    return None
