@@ -2,6 +2,9 @@
  * began can be its own. Any doubt gives "no", and the hook scans all of /proc. */
 #include "gpuleash.h"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
 #define MOST_PIDS 1024
 #define MOST_ROUNDS 8
 #define RESERVED_PIDS 300 /* The kernel wraps around to here. */
@@ -32,8 +35,11 @@ static unsigned long long forks_since_boot(void)
 
 void births_note(struct births *births)
 {
+	struct statfs owner;
 	long threads;
 
+	if (statfs("/proc/loadavg", &owner) || owner.f_type != PROC_SUPER_MAGIC) /* lxcfs gives the host's pids. */
+		return;
 	births->forks = forks_since_boot();
 	births->last_pid = last_pid(&threads);
 }

@@ -3,7 +3,6 @@
 
 #include <inttypes.h>
 #include <poll.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -33,19 +32,20 @@ static void become_hook(char *const argv[], char *const environment[], int lines
 	execve(argv[0], argv, environment);
 }
 
-/* Returns an fd that reads end-of-file once the hook is done, or -1. `lines` becomes its stdout. */
-int hook_start(const char *script, const char *moment, const struct step *step, int task, int wait_ms, int lines)
+/* Returns an fd that reads end-of-file once nobody need wait for the hook, or -1. `lines` becomes its stdout. */
+int hook_start(const char *script, const char *moment, const struct step *step, const char *tasks, int wait_ms,
+	       int lines)
 {
-	char context[64], job[32], node[160], facts[128];
-	char *const argv[] = {(char *)script, NULL}, *const environment[] = {context, job, node, facts, NULL};
+	char context[64], job[32], node[160], facts[128], failed[MOST_FAILURES * 6 + 32];
+	char *const argv[] = {(char *)script, NULL}, *const environment[] = {context, job, node, facts, failed, NULL};
 	int done[2];
 	pid_t child;
 
 	snprintf(context, sizeof(context), "SLURM_SCRIPT_CONTEXT=gpuleash:%s", moment);
 	snprintf(job, sizeof(job), "SLURM_JOB_ID=%u", step->job);
 	snprintf(node, sizeof(node), "SLURMD_NODENAME=%s", step->node);
-	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " %d %d %" PRId64 " %d", step->id, task, step->gentle,
-		 now_ms(), wait_ms);
+	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " -1 0 %" PRId64 " %d", step->id, now_ms(), wait_ms);
+	snprintf(failed, sizeof(failed), "GPULEASH_TASKS=%s", tasks);
 	if (pipe2(done, O_CLOEXEC)) {
 		note_failure(moment, "make a pipe");
 		return -1;

@@ -24,10 +24,13 @@ static long long number_after(const char *text, const char *key)
 	return found ? strtoll(found + strlen(key), NULL, 10) : 0;
 }
 
-/* What the last hook made of the settings. It counts only while the settings file is unchanged. */
-enum mode read_mode(int *grace_ms)
+/* It counts only while the settings file is unchanged. A partition's own line comes before the general one. */
+struct settings read_settings(const char *partition)
 {
-	char text[512], stamp[96] = "\nsettings=none\n";
+	static char text[16384];
+	char stamp[96] = "\nsettings=none\n", own[160], mode[16], reap_at[16];
+	struct settings settings = {MODE_UNKNOWN, 0, false};
+	const char *line;
 	struct stat info;
 
 	if (!stat(SETTINGS_FILE, &info))
@@ -35,11 +38,15 @@ enum mode read_mode(int *grace_ms)
 			 (long long)info.st_size, info.st_ctim.tv_sec * 1000000000LL + info.st_ctim.tv_nsec);
 	if (!only_root_writes(STATE_DIR) || read_text(STATE_DIR "/shim", text, sizeof(text)) <= 0 ||
 	    strncmp(text, "version=1\n", 10) || !strstr(text, stamp) || !strstr(text, "\nend\n"))
-		return MODE_UNKNOWN;
-	*grace_ms = number_after(text, "\ngrace=");
-	if (strstr(text, "\nmode=off\n"))
-		return MODE_OFF;
-	return strstr(text, "\nmode=enforce\n") ? MODE_ENFORCE : MODE_AUDIT;
+		return settings;
+	snprintf(own, sizeof(own), "\nin.%s=", partition);
+	if (!(line = strstr(text, own)) && !(line = strstr(text, "\nin.=")))
+		return settings;
+	if (sscanf(strchr(line, '=') + 1, "%15s %15s %d", mode, reap_at, &settings.grace_ms) == 3) {
+		settings.mode = !strcmp(mode, "off") ? MODE_OFF : !strcmp(mode, "enforce") ? MODE_ENFORCE : MODE_AUDIT;
+		settings.by_rank = !strcmp(reap_at, "rank");
+	}
+	return settings;
 }
 
 static void record_path(char *path, size_t size, const struct step *step, const char *suffix)
@@ -47,19 +54,39 @@ static void record_path(char *path, size_t size, const struct step *step, const 
 	snprintf(path, size, STEPS_DIR "/%u.%" PRIx64 "%s", step->job, step->id, suffix);
 }
 
+/* Signals and statuses are raw: Python says what they mean. `gentle` is for hooks that predate `signals`. */
+static int describe(const struct step *step, char *text, size_t size)
+{
+	bool signalled = false;
+	int length = snprintf(text, size,
+			      "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
+			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nrank=%d\n"
+			      "gpus=%s\npartition=%s\nuser=%s\narray=%s\noutput=%s\nsignals=",
+			      step->space, step->node, step->job, step->number, step->uid, step->stepd, step->stepd_start,
+			      step->socket, step->born, step->ended, step->keep, step->interactive, step->session,
+			      step->by_rank, step->gpus, step->partition, step->user, step->array, step->output);
+
+	for (int signal = 1; signal < NSIG; signal++) {
+		if (step->signals[signal])
+			length += snprintf(text + length, size - length, "%d:%" PRId64 " ", signal, step->signals[signal]);
+		signalled |= step->signals[signal] != 0;
+	}
+	length += snprintf(text + length, size - length, "\nfailures=");
+	for (const struct failure *one = step->failures; one < step->failures + step->failed; one++)
+		length += snprintf(text + length, size - length, "%d:%d:%" PRId64 " ", one->task, one->status, one->time);
+	return length + snprintf(text + length, size - length, "\ngentle=%d\nend\n", signalled);
+}
+
+/* Once the watch has started, call it with the watch's lock held. */
 bool record_write(const struct step *step)
 {
-	char path[96], draft[96], text[1024];
-	int fd = -1, length;
+	static char text[sizeof(*step) + 48 * (NSIG + MOST_FAILURES)];
+	int fd = -1, length = describe(step, text, sizeof(text));
+	char path[96], draft[96];
 	bool written;
 
 	record_path(path, sizeof(path), step, "");
 	record_path(draft, sizeof(draft), step, ".new");
-	length = snprintf(text, sizeof(text),
-			  "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
-			  "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\ngentle=%d\nend\n",
-			  step->space, step->node, step->job, step->number, step->uid, step->stepd, step->stepd_start,
-			  step->socket, step->born, step->ended, step->keep, step->interactive, step->gentle);
 	written = only_root_writes(STATE_DIR) && only_root_writes(STEPS_DIR) &&
 		  (fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600)) >= 0 &&
 		  !fchmod(fd, 0644) && write(fd, text, length) == length && !rename(draft, path);
@@ -81,27 +108,42 @@ void record_remove(const struct step *step)
 	unlink(path);
 }
 
-/* A clean step takes its record with it, so the record of a finished step means leftovers, unless its
- * sweep has finished. Other jobs' leftovers were the Prolog's business. */
-bool earlier_steps_clean(const struct step *step)
+static bool any_other_record(const struct step *step, bool (*fits)(const char *text))
 {
-	char prefix[16], path[sizeof(STEPS_DIR) + NAME_MAX + 1], text[1024];
+	static char text[65536];
+	char prefix[16], own[96], path[sizeof(STEPS_DIR) + NAME_MAX + 1];
 	int length = snprintf(prefix, sizeof(prefix), "%u.", step->job);
 	DIR *steps = opendir(STEPS_DIR);
 	struct dirent *entry;
-	bool clean = true;
+	bool found = false;
 
-	while (clean && steps && (entry = readdir(steps))) {
-		if (strncmp(entry->d_name, prefix, length))
-			continue;
+	record_path(own, sizeof(own), step, "");
+	while (!found && steps && (entry = readdir(steps))) {
 		snprintf(path, sizeof(path), STEPS_DIR "/%s", entry->d_name);
-		if (read_text(path, text, sizeof(text)) <= 0 || number_after(text, "\nkeep=") ||
-		    number_after(text, "\nswept="))
-			continue;
-		clean = !number_after(text, "\nended=") &&
-			(long long)start_time_of(number_after(text, "\nstepd=")) == number_after(text, "\nstepd_start=");
+		found = !strncmp(entry->d_name, prefix, length) && strcmp(path, own) &&
+			(!fits || (read_text(path, text, sizeof(text)) > 0 && fits(text)));
 	}
 	if (steps)
 		closedir(steps);
-	return clean;
+	return found;
+}
+
+/* A clean step takes its record with it, so the record of a finished step means leftovers. */
+static bool is_unswept(const char *text)
+{
+	return number_after(text, "\nended=") && !number_after(text, "\nkeep=") && !number_after(text, "\nswept=");
+}
+
+/* The Prolog leaves a note if it let the job start before its GPUs were free. */
+bool may_have_to_wait(const struct step *step)
+{
+	char note[64];
+
+	snprintf(note, sizeof(note), STATE_DIR "/busy/%u", step->job);
+	return !access(note, F_OK) || any_other_record(step, is_unswept);
+}
+
+bool job_has_other_records(const struct step *step)
+{
+	return any_other_record(step, NULL);
 }

@@ -2,7 +2,6 @@
 #include "gpuleash.h"
 
 #include <dlfcn.h>
-#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -15,35 +14,28 @@
 #define SHORTEST_WAIT_MS 500  /* Enough for the hook to tell the user. */
 #define SETTINGS_WAIT_MS 3000 /* For a hook to read changed settings. */
 #define AFTER_GRACE_MS 15000  /* Before a step, on top of GraceSeconds: for SIGKILL and the release. */
-#define TIMED_OUT 124         /* The exit code of timeout(1), which has sent SIGTERM to its whole group. */
 
 static struct step step;
 static struct births births;
-static bool active;
-static enum mode mode;
+static struct settings settings;
+static bool active, has_canary;
 static char prolog[PATH_MAX], epilog[PATH_MAX];
 static uint32_t exited;
 static int earlier_sweep = -1;
-static int64_t earlier_sweep_deadline, terminated_at, killed_at, time_limit;
+static int64_t earlier_sweep_deadline, terminated_at, time_limit;
 static int kill_wait_ms, unkillable_ms = 60000;
-
-static bool asks_to_stop(int signal)
-{
-	return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT ||
-	       signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGALRM || signal == SIGXCPU ||
-	       (signal >= SIGRTMIN && signal <= SIGRTMAX);
-}
 
 static void on_signal(int signal)
 {
-	step.gentle |= asks_to_stop(signal);
+	if (signal < NSIG)
+		step.signals[signal] = now_ms();
 	if (signal == SIGTERM && !terminated_at)
 		terminated_at = now_ms();
 }
 
-static void start_unawaited(const char *moment, int task, int limit_ms)
+static void start_unawaited(const char *moment, int limit_ms)
 {
-	int done = hook_start(epilog, moment, &step, task, limit_ms, watch_lines_fd());
+	int done = hook_start(epilog, moment, &step, "", limit_ms, watch_lines_fd());
 
 	if (done >= 0)
 		close(done);
@@ -52,16 +44,35 @@ static void start_unawaited(const char *moment, int task, int limit_ms)
 /* Slurm has sent SIGKILL to all that linuxproc can see. It drains the node if a task stays. */
 static void on_kill(void)
 {
-	killed_at = now_ms();
-	start_unawaited("step-killed", -1, unkillable_ms / 2);
+	start_unawaited("step-killed", unkillable_ms / 2);
 }
 
-static void on_terminal(void)
+static void on_note(const struct note *note)
 {
-	if (step.interactive)
+	if (note->kind == NOTE_OUTPUT)
+		snprintf(step.output, sizeof(step.output), "%s", note->text);
+	else if (note->kind == NOTE_TERMINAL && !step.interactive)
+		step.interactive = step.keep = true;
+	else
 		return;
-	step.interactive = step.keep = true;
 	record_write(&step);
+}
+
+/* One hook takes all the tasks that have failed since the last, so 80 ranks do not start 80 Pythons. */
+static int sweep_failures(void)
+{
+	static char tasks[MOST_FAILURES * 6 + 1];
+	int length = 0;
+
+	for (struct failure *one = step.failures; one < step.failures + step.failed; one++) {
+		if (one->unswept)
+			length += snprintf(tasks + length, sizeof(tasks) - length, "%u ", (uint16_t)one->task);
+		one->unswept = false;
+	}
+	if (!length || step.ended)
+		return -1;
+	record_write(&step);
+	return hook_start(epilog, "after-task", &step, tasks, LONGEST_WAIT_MS, watch_lines_fd());
 }
 
 /* Returns whether linuxproc tracks the step. Slurm loads a plugin only into the release whose headers built
@@ -85,9 +96,18 @@ static bool read_slurm_limits(spank_t spank)
 	return !conf->proctrack_type || strstr(conf->proctrack_type, "linuxproc");
 }
 
+/* The job's environment is its user's text, and must not add lines to a record. */
+static void copy_variable(spank_t spank, const char *name, char *value, size_t size)
+{
+	if (spank_getenv(spank, name, value, size) != ESPANK_SUCCESS || strchr(value, '\n'))
+		value[0] = '\0';
+}
+
 static bool describe_step(spank_t spank, bool keep)
 {
+	uint32_t array, index;
 	uint64_t random;
+	bool batch;
 
 	if (spank_get_item(spank, S_JOB_ID, &step.job) || spank_get_item(spank, S_JOB_STEPID, &step.number) ||
 	    spank_get_item(spank, S_JOB_UID, &step.uid) || spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks) ||
@@ -95,39 +115,50 @@ static bool describe_step(spank_t spank, bool keep)
 		return false;
 	if (getrandom(&random, sizeof(random), GRND_NONBLOCK) != sizeof(random))
 		return false;
+	batch = step.number == SLURM_BATCH_SCRIPT;
 	step.id = MARK_TAG << MARK_RANDOM_BITS | random >> (64 - MARK_RANDOM_BITS);
 	step.stepd = getpid();
 	step.stepd_start = start_time_of(step.stepd);
+	step.session = getsid(0);
 	step.born = now_ms();
-	step.keep = keep || step.number == SLURM_BATCH_SCRIPT;
+	step.keep = keep || batch;
+	copy_variable(spank, batch || step.number == SLURM_INTERACTIVE_STEP ? "SLURM_JOB_GPUS" : "SLURM_STEP_GPUS",
+		      step.gpus, sizeof(step.gpus));
+	copy_variable(spank, "SLURM_JOB_PARTITION", step.partition, sizeof(step.partition));
+	copy_variable(spank, "SLURM_JOB_USER", step.user, sizeof(step.user));
+	if (!spank_get_item(spank, S_JOB_ARRAY_ID, &array) && !spank_get_item(spank, S_JOB_ARRAY_TASK_ID, &index) &&
+	    index != NO_VAL)
+		snprintf(step.array, sizeof(step.array), "%u_%u", array, index);
 	find_step_socket(&step);
 	return step.stepd_start && describe_space(step.space, sizeof(step.space));
 }
 
-void step_begin(spank_t spank, const char *hook_dir, bool keep)
+void step_begin(spank_t spank, const char *hook_dir, enum reap_at asked)
 {
-	static const struct watch_events events = {on_signal, on_kill, on_terminal};
-	int grace_ms = 0;
+	static const struct watch_events events = {on_signal, on_kill, on_note, sweep_failures};
 
-	if (geteuid() != 0 || !describe_step(spank, keep))
+	if (geteuid() != 0 || !describe_step(spank, asked == AT_JOB))
 		return;
+	step.by_rank = asked == AT_RANK;
 	snprintf(prolog, sizeof(prolog), "%s/prolog", hook_dir);
 	snprintf(epilog, sizeof(epilog), "%s/epilog", hook_dir);
-	if ((mode = read_mode(&grace_ms)) == MODE_UNKNOWN) {
-		hook_wait(hook_start(prolog, "settings", &step, -1, 0, -1), now_ms() + SETTINGS_WAIT_MS);
-		mode = read_mode(&grace_ms);
+	if ((settings = read_settings(step.partition)).mode == MODE_UNKNOWN) {
+		hook_wait(hook_start(prolog, "settings", &step, "", 0, -1), now_ms() + SETTINGS_WAIT_MS);
+		settings = read_settings(step.partition);
 	}
-	if (mode == MODE_OFF)
+	if (settings.mode == MODE_OFF)
 		return;
-	if (!earlier_steps_clean(&step)) {
-		earlier_sweep = hook_start(prolog, "before-step", &step, -1, 0, -1);
-		earlier_sweep_deadline = now_ms() + grace_ms + AFTER_GRACE_MS;
-	}
-	if (!record_write(&step))
-		return;
+	has_canary = read_slurm_limits(spank);
 	/* Without the watch, an interactive step would pass for a plain one, and lose its nohup runs. */
-	if (!(active = watch_start(&events, read_slurm_limits(spank))))
+	if (record_write(&step) && !(active = watch_start(&events, has_canary)))
 		record_remove(&step);
+	if (may_have_to_wait(&step)) {
+		earlier_sweep = hook_start(prolog, "before-step", &step, "", 0, active ? watch_lines_fd() : -1);
+		earlier_sweep_deadline = now_ms() + AFTER_GRACE_MS +
+					 (settings.grace_ms > kill_wait_ms ? settings.grace_ms : kill_wait_ms);
+	}
+	if (active && asked != AT_JOB && (step.by_rank || settings.by_rank))
+		start_unawaited("dead-rank", 0);
 	births_note(&births);
 }
 
@@ -154,13 +185,19 @@ void step_mark_task(spank_t spank)
 /* Runs in the task, after the last change of credentials, which would clear the death signal. */
 void step_start_task(spank_t spank)
 {
+	struct note note = {NOTE_TERMINAL, ""};
 	char name[16];
 
 	(void)spank;
 	if (active && isatty(STDIN_FILENO))
-		watch_report_terminal();
+		watch_send(&note);
+	note.kind = NOTE_OUTPUT;
+	if (active && step.number == SLURM_BATCH_SCRIPT &&
+	    readlink("/proc/self/fd/2", note.text, sizeof(note.text) - 1) > 0 && !strchr(note.text, '\n'))
+		watch_send(&note);
 	/* A parent of 0 is outside the task's PID namespace, and says nothing. */
-	if (active && mode == MODE_ENFORCE && !prctl(PR_SET_PDEATHSIG, SIGKILL) && getppid() == 1 && step.stepd != 1)
+	if (active && settings.mode == MODE_ENFORCE && !prctl(PR_SET_PDEATHSIG, SIGKILL) && getppid() == 1 &&
+	    step.stepd != 1)
 		_exit(128 + SIGKILL);
 	/* The task waits, not slurmstepd, which must go on answering Slurm. linuxproc signals nothing that is
 	 * named slurmstepd, so the task goes by another name meanwhile. */
@@ -182,7 +219,8 @@ static int affordable_wait_ms(void)
 	int64_t now = now_ms(), deadline = now + LONGEST_WAIT_MS;
 
 	deadline = earlier(deadline, (terminated_at ? terminated_at : now) + kill_wait_ms + 1000);
-	if (killed_at)
+	/* With no canary, any failure may have been a cancel, and of unknown age. */
+	if (step.signals[SIGKILL] || (!has_canary && step.failed))
 		deadline = now;
 	if (time_limit > now)
 		deadline = earlier(deadline, time_limit - 2000);
@@ -200,21 +238,21 @@ static bool left_nothing(uint64_t mark, int ignored_bits)
 
 static void end_step(void)
 {
+	bool batch = step.number == SLURM_BATCH_SCRIPT, clean;
 	int done = -1, wait_ms;
 
 	watch_lock();
 	watch_retire_canary();
 	step.ended = now_ms();
 	wait_ms = affordable_wait_ms();
-	/* An interactive step's record stays: it shows that its job may be using a shared tmux server. */
-	if (!step.interactive && left_nothing(mark_of(0), MARK_TASK_BITS)) {
+	clean = left_nothing(mark_of(0), MARK_TASK_BITS);
+	/* A batch step's record stays until the Epilog, because it names the job's output. */
+	if (clean && !batch)
 		record_remove(&step);
-	} else {
+	else
 		record_write(&step);
-		if (!step.keep || step.number == SLURM_BATCH_SCRIPT)
-			done = hook_start(epilog, step.keep ? "after-batch" : "after-step", &step, -1, wait_ms,
-					  watch_lines_fd());
-	}
+	if (!clean || (batch && job_has_other_records(&step)))
+		done = hook_start(epilog, batch ? "after-batch" : "after-step", &step, "", wait_ms, watch_lines_fd());
 	watch_unlock();
 	hook_wait(done, step.ended + wait_ms);
 	watch_lock(); /* Passes on the hook's line while the step's stderr is still open. */
@@ -223,21 +261,23 @@ static void end_step(void)
 
 void step_task_exited(spank_t spank)
 {
+	static const struct note note = {NOTE_FAILURE, ""};
 	int task, status = 0;
-	bool cancelled;
+	bool cancelled, unswept = false;
 
 	if (!active)
 		return;
 	spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
 	watch_lock();
-	/* A shell passes on its child's death signal as 128 + N. */
-	step.gentle |= asks_to_stop(WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128);
-	step.gentle |= WIFEXITED(status) && WEXITSTATUS(status) == TIMED_OUT;
-	cancelled = killed_at || (terminated_at && now_ms() < terminated_at + kill_wait_ms);
-	if (++exited < step.tasks && status && !cancelled && !step.keep &&
-	    !spank_get_item(spank, S_TASK_ID, &task) && !left_nothing(mark_of(task), 0))
-		start_unawaited("after-task", task, LONGEST_WAIT_MS);
+	exited++;
+	cancelled = step.signals[SIGKILL] || (terminated_at && now_ms() < terminated_at + kill_wait_ms);
+	if (status && step.failed < MOST_FAILURES && !spank_get_item(spank, S_TASK_ID, &task)) {
+		unswept = exited < step.tasks && !cancelled && !step.keep && !left_nothing(mark_of(task), 0);
+		step.failures[step.failed++] = (struct failure){task, status, now_ms(), unswept};
+	}
 	watch_unlock();
+	if (unswept) /* The thread starts the hook: under contain_spank, this is a process of its own. */
+		watch_send(&note);
 	if (exited == step.tasks)
 		end_step();
 }

@@ -1,37 +1,19 @@
-/* SPANK tells a plugin nothing about signals, so a canary child stands among the tasks. linuxproc signals it
- * with them: it passes on what it can catch, and its death shows SIGKILL. One thread listens to the canary,
- * to tasks that find a terminal, and to the lines that hooks have for the user. */
+/* One thread listens to the canary, to the tasks' notes, and to the lines that hooks have for the user. */
 #include "gpuleash.h"
 
 #include <poll.h>
 #include <pthread.h>
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
-enum { CANARY, TERMINAL, LINES, STOP, PIPES };
+#define CONFIRM_MS 250 /* For linuxproc to get from the canary to its twin. */
+
+enum { NOTES, LINES, STOP, PIPES, CANARY = PIPES, SWEEP, ENDS };
 
 static int pipes[PIPES][2];
 static const struct watch_events *events;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
-static pid_t canary;
 static bool canary_counts;
-
-static void be_canary(pid_t stepd, const sigset_t *all)
-{
-	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != stepd || dup2(pipes[CANARY][1], 0) < 0)
-		_exit(0);
-	close_fds_from(1);
-	prctl(PR_SET_NAME, "leash-canary"); /* linuxproc skips the name slurmstepd. */
-	for (;;) {
-		int signal = sigwaitinfo(all, NULL);
-		unsigned char byte = signal;
-
-		if (signal > 0 && write(0, &byte, 1) < 0)
-			continue;
-	}
-}
+static int64_t canary_died;
 
 static void pass_on_lines(void)
 {
@@ -48,18 +30,21 @@ static void pass_on_lines(void)
 /* Takes the lock, and handles whatever has arrived. */
 void watch_lock(void)
 {
+	static struct note note;
 	unsigned char byte;
 	ssize_t got = -1;
 
 	pthread_mutex_lock(&lock);
-	while (read(pipes[TERMINAL][0], &byte, 1) > 0)
-		events->terminal();
-	while (canary_counts && (got = read(pipes[CANARY][0], &byte, 1)) > 0)
-		events->signalled(byte);
-	if (got == 0) {
-		canary_counts = false;
-		events->killed();
+	while (read(pipes[NOTES][0], &note, sizeof(note)) == sizeof(note)) {
+		note.text[sizeof(note.text) - 1] = '\0';
+		events->noted(&note);
 	}
+	while (canary_counts && !canary_died && (got = read(canary_fd(), &byte, 1)) > 0)
+		events->signalled(byte);
+	if (got == 0)
+		canary_died = now_ms();
+	if (canary_counts && canary_died && canaries_saw_slurm())
+		events->signalled(SIGKILL);
 	pass_on_lines();
 }
 
@@ -68,30 +53,54 @@ void watch_unlock(void)
 	pthread_mutex_unlock(&lock);
 }
 
+/* Returns how long to wait before asking again, or -1. */
+static int look_into_death(void)
+{
+	int64_t left = canary_died + CONFIRM_MS - now_ms();
+
+	if (!canary_counts || !canary_died)
+		return -1;
+	if (left > 0)
+		return left;
+	if (canaries_saw_slurm()) {
+		canary_counts = false;
+		events->killed();
+	} else {
+		canaries_stop();
+		canary_counts = canaries_start();
+		canary_died = 0;
+	}
+	return -1;
+}
+
 static void *listen_to_pipes(void *unused)
 {
-	struct pollfd ends[PIPES];
+	struct pollfd ends[ENDS];
 
-	for (int i = 0; i < PIPES; i++)
-		ends[i] = (struct pollfd){.fd = pipes[i][0], .events = POLLIN};
+	for (int i = 0; i < ENDS; i++)
+		ends[i] = (struct pollfd){.fd = i < PIPES ? pipes[i][0] : -1, .events = POLLIN};
 	while (!ends[STOP].revents) {
+		int timeout;
+
 		watch_lock();
-		if (!canary_counts)
-			ends[CANARY].fd = -1;
+		timeout = look_into_death();
+		ends[CANARY].fd = canary_counts && !canary_died ? canary_fd() : -1;
+		if (ends[SWEEP].revents)
+			close(ends[SWEEP].fd);
+		if (ends[SWEEP].revents || ends[SWEEP].fd < 0)
+			ends[SWEEP].fd = events->sweep_failures();
 		watch_unlock();
-		if (poll(ends, PIPES, -1) < 0 && errno != EINTR)
+		if (poll(ends, ENDS, timeout) < 0 && errno != EINTR)
 			break;
 	}
+	if (ends[SWEEP].fd >= 0)
+		close(ends[SWEEP].fd);
 	return unused;
 }
 
 static void release(void)
 {
-	if (canary > 0) {
-		kill(canary, SIGKILL); /* An unreaped child keeps its pid. */
-		while (waitpid(canary, NULL, __WCLONE) < 0 && errno == EINTR)
-			continue;
-	}
+	canaries_stop();
 	for (int i = 0; i < PIPES * 2; i++) {
 		if (pipes[i / 2][i % 2] >= 0)
 			close(pipes[i / 2][i % 2]);
@@ -100,7 +109,6 @@ static void release(void)
 
 bool watch_start(const struct watch_events *handlers, bool with_canary)
 {
-	pid_t stepd = getpid();
 	sigset_t all, before;
 	bool started = true;
 
@@ -110,14 +118,8 @@ bool watch_start(const struct watch_events *handlers, bool with_canary)
 		started = !pipe2(pipes[i], O_CLOEXEC | O_NONBLOCK);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	if (started && with_canary && (canary = fork_unseen()) == 0)
-		be_canary(stepd, &all);
-	canary_counts = canary > 0;
-	if (started) {
-		close(pipes[CANARY][1]);
-		pipes[CANARY][1] = -1;
-		started = !(errno = pthread_create(&thread, NULL, listen_to_pipes, NULL));
-	}
+	canary_counts = started && with_canary && canaries_start();
+	started = started && !(errno = pthread_create(&thread, NULL, listen_to_pipes, NULL));
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	if (!started) {
 		note_failure("init", "start the watch");
@@ -131,10 +133,11 @@ int watch_lines_fd(void)
 	return pipes[LINES][1];
 }
 
-void watch_report_terminal(void)
+/* A note is one atomic write. If the pipe is full, the thread is about to wake anyway. */
+void watch_send(const struct note *note)
 {
-	if (write(pipes[TERMINAL][1], "t", 1) < 0)
-		note_failure("task_init", "report a terminal");
+	if (write(pipes[NOTES][1], note, sizeof(*note)) < 0 && errno != EAGAIN)
+		note_failure("task", "write to the watch");
 }
 
 /* With the lock held. Slurm ends every step with SIGKILL, which by then means nothing. */

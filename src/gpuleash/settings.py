@@ -80,6 +80,10 @@ class Settings:
     def __repr__(self) -> str:
         return f"Settings(**{vars(self)})"
 
+    @property
+    def is_off(self) -> bool:
+        return all(each.mode == "off" for each in (self, *self.partitions.values()))
+
     def of_partition(self, name: str | None) -> Settings:
         """For a job whose partition is not known, do only what every partition allows."""
         if name or not self.partitions:

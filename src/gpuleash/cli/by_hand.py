@@ -8,72 +8,59 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 
-from gpuleash import moments, settings
+from gpuleash import settings
+from gpuleash.attendant import Result
 from gpuleash.cli.outcome import FAILED, OK
-from gpuleash.moments import Moment
-from gpuleash.node import deadline, slurmconf, state
+from gpuleash.moments import Kind, Moment
+from gpuleash.node import deadline, proc, state
+from gpuleash.node.deadline import Caller
 from gpuleash.node.gpus import label
 from gpuleash.observe.observer import Observer
 from gpuleash.output.describe import Entry
-from gpuleash.output.events import VERBS, owner_name
-from gpuleash.sweep import Result, Sweep
+from gpuleash.output.words import VERBS, owner_name
+from gpuleash.sweep import Sweep
 from gpuleash.text import printable, processes
 
 JSON_VERSION = 1
 OTHER_VERBS = {"spare": "spared", "report": "spared", "cannot-see": "cannot see"}
 
 
-def observe(name: str, chosen: settings.Settings, job: int | None = None, dry_run: bool = False) -> Observer:
-    """Take the first look."""
-    recorded = state.load()
-    node = os.environ.get("SLURMD_NODENAME") or recorded.node or os.uname().nodename.partition(".")[0]
-    moment = Moment(name, node=node, job=job, dry_run=dry_run, only_uid=os.geteuid() or None)
-    moment.cluster = slurmconf.cluster_name(slurmconf.locate(recorded.slurm_conf))
-    if moment.only_uid is not None and name == moments.REAP:  # Without root, only the controller's word counts.
-        recorded.jobs.clear()
-    observer = Observer(moment, chosen, recorded)
-    observer.look()
-    return observer
+def moment(kind: Kind, **facts: object) -> Moment:
+    node = os.environ.get("SLURMD_NODENAME") or state.load(only_job=0).node or os.uname().nodename.partition(".")[0]
+    return Moment(kind=kind, time=proc.now(), node=node, only_uid=os.geteuid() or None).but(**facts)
 
 
-def sweep(
-    name: str,
-    job: int | None = None,
-    dry_run: bool = False,
-    as_json: bool = False,
-    refusal: Callable[[Sweep, Observer], str | None] = lambda sweep, observer: None,
-) -> int:
-    """Sweep under the watchdog, print the result and return the exit code. Raises SettingsError."""
-    chosen = settings.load()
+def sweep(now: Moment, as_json: bool = False, refusal: Callable[[Sweep], str | None] = lambda sweep: None) -> int:
+    """Sweep under a deadline, print the result and return the exit code. Raises SettingsError."""
+    chosen, dry_run = settings.load(node=now.node), now.dry_run
 
-    def work(allow: Callable[[float], None]) -> int:
+    def work(caller: Caller) -> int:
         result = Result([], [], 0)
-        if name == moments.HEALTH and not dry_run:
-            state.note_run(name)
-        if chosen.mode != "off":
-            observer = observe(name, chosen, job, dry_run)
-            prepared = Sweep(observer, allow)
-            if message := refusal(prepared, observer):
+        if now.kind.resumes and not dry_run:
+            state.note_run(now.kind.name)
+        if not chosen.is_off:
+            prepared = Sweep(Observer(now, chosen), caller)
+            if message := refusal(prepared):
                 print(f"gpuleash: {message}", file=sys.stderr, flush=True)
                 return FAILED
             result = prepared.run()
-        allow(settings.MOST_SECONDS)  # The reader may be a pager.
+        caller.allow(settings.MOST_SECONDS)  # The reader may be a pager.
         if as_json:
             document = {"version": JSON_VERSION, "mode": chosen.mode, "dry_run": dry_run}
             print(json.dumps(document | {"processes": result.entries, "events": result.events}, indent=2), flush=True)
         else:
             print("\n".join(_lines(result, chosen.mode)), flush=True)
-        return FAILED if result.left and chosen.mode == "enforce" and not dry_run else OK
+        return FAILED if result.left else OK
 
-    code = deadline.run(lambda allow: _shown(work, allow))
+    code = deadline.run(lambda caller: _shown(work, caller))
     if code is None:
         print("gpuleash: the sweep was killed or passed its deadline, and gave up", file=sys.stderr)
     return FAILED if code is None else code
 
 
-def _shown(work: Callable[[Callable[[float], None]], int], allow: Callable[[float], None]) -> int:
+def _shown(work: Callable[[Caller], int], caller: Caller) -> int:
     try:
-        return work(allow)
+        return work(caller)
     except BrokenPipeError:
         return FAILED
     except Exception:
@@ -83,7 +70,7 @@ def _shown(work: Callable[[Callable[[float], None]], int], allow: Callable[[floa
 
 def _lines(result: Result, mode: str) -> Iterator[str]:
     """Like processes share a line."""
-    if mode == "off":
+    if mode == "off" and not result.entries:
         yield f"Mode=off in {settings.PATH}, so nothing was done."
         return
     groups: dict[tuple[object, ...], list[Entry]] = {}
@@ -103,5 +90,5 @@ def _lines(result: Result, mode: str) -> Iterator[str]:
     yield from (event["message"] for event in result.events if event["event"] not in ("leak", "signal"))
     if not any(entry["outcome"] for entry in result.entries):
         yield "Nothing to end."
-    elif mode == "audit":
-        yield f"Mode=audit in {settings.PATH}, so nothing was signalled."
+    elif mode in ("audit", "warn") and not any(event["event"] == "signal" for event in result.events):
+        yield f"Mode={mode} in {settings.PATH}, so nothing was signalled."

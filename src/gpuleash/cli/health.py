@@ -27,4 +27,4 @@ def main(args: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         settings.load()
         raise Refusal("health needs root. To end your own leftovers, use `gpuleash reap`")
-    return by_hand.sweep(moments.HEALTH, as_json=args.json)
+    return by_hand.sweep(by_hand.moment(moments.HEALTH), args.json)

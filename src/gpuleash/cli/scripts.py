@@ -9,7 +9,6 @@ import sys
 from gpuleash import moments
 from gpuleash.cli import by_hand
 from gpuleash.cli.outcome import BAD_INPUT, FAILED
-from gpuleash.observe.observer import Observer
 from gpuleash.settings import SettingsError
 from gpuleash.sweep import Sweep
 from gpuleash.text import job_id
@@ -30,10 +29,13 @@ def main(script: str, arguments: list[str]) -> int:
         if script == "health" and os.geteuid() != 0:
             parser.exit(FAILED, "gpuleash: health needs root\n")
         if script != "epilog":
-            return by_hand.sweep(moments.HEALTH if script == "health" else moments.REAP, dry_run=dry_run)
+            return by_hand.sweep(
+                by_hand.moment(moments.HEALTH if script == "health" else moments.REAP, dry_run=dry_run)
+            )
         if not os.environ.get("SLURM_JOB_ID"):
             parser.error("set SLURM_JOB_ID to the job to clean up after. For all finished jobs, use `gpuleash reap`")
-        return by_hand.sweep(moments.REAP, job_id(os.environ["SLURM_JOB_ID"]), dry_run, refusal=_unless_over)
+        moment = by_hand.moment(moments.REAP, only_job=job_id(os.environ["SLURM_JOB_ID"]), dry_run=dry_run)
+        return by_hand.sweep(moment, refusal=_unless_over)
     except ValueError as error:
         parser.error(f"SLURM_JOB_ID: {error}")
     except SettingsError as error:
@@ -41,14 +43,15 @@ def main(script: str, arguments: list[str]) -> int:
         return BAD_INPUT
 
 
-def _unless_over(sweep: Sweep, observer: Observer) -> str | None:
-    snapshot = observer.snapshot
-    job = snapshot.moment.job or 0
+def _unless_over(sweep: Sweep) -> str | None:
+    observer = sweep.survey.observer
+    snapshot = observer.read_records(observer.known)
+    job = snapshot.moment.only_job or 0
     if steps := snapshot.live_steps(job):
         why = f"its step {steps[0].name} is running on this node"
     else:
-        sweep.judge.ask({job}, set())
-        answer, record = snapshot.answers.get(job), snapshot.records.job(job, "")
+        observer.known = sweep.survey.inquiry.ask({job}, set(), observer.known)
+        answer, record = observer.known.answers.get(job), snapshot.records.job(job)
         # A requeued job has had an Epilog too, so the controller's word outweighs the record.
         if (answer and answer.over) or (record and record.ended and (not answer or answer.state == "COMPLETING")):
             return None

@@ -5,21 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from gpuleash.model import Snapshot
-from gpuleash.node import slurmconf
-from gpuleash.node.gpus import gpu_numbers, label
+from gpuleash.model import DESCENT, KILL, MARK, Snapshot, Verdict
+from gpuleash.node.gpus import label
 from gpuleash.node.slurm import Controller, ControllerError
 from gpuleash.output.log import Journal
-from gpuleash.rule.decide import Verdict
 
 PREFIX = "gpuleash:"
 OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
 
 
+def grounds(survivors: Sequence[Verdict]) -> list[Verdict]:
+    """A user can forge an environment, so only descent and the mark can drain a node."""
+    holders = (v for v in survivors if v.process.devices or (v.stake and (v.process.exiting or v.process.unseen)))
+    return [verdict for verdict in holders if verdict.evidence in (DESCENT, MARK) and verdict.settings.drain]
+
+
 def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journal: Journal) -> None:
     first = survivors[0]
     # The reason has no word of a user's.
-    reason = f"{PREFIX} pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.process.devices)}"
+    reason = f"{PREFIX} pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.stake)}"
     if len(survivors) > 1:
         reason += f", as did {len(survivors) - 1} more"
     try:
@@ -34,30 +38,18 @@ def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journ
 
 
 def resume(snapshot: Snapshot, controller: Controller, journal: Journal) -> None:
-    """For a sweep that has left no GPU holder to end."""
-    node = snapshot.moment.node
+    node, suspects = snapshot.moment.node, snapshot.suspects
+    killed = [(process, claim) for process in suspects.values() if (claim := snapshot.claim(process, KILL))]
+    if not snapshot.settled or any(process.devices or claim.devices for process, claim in killed):
+        return
     try:
         state = controller.node(node)
         if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX):
             return
-        # With its record lost or the controller silent about its job, a survivor is no longer condemned.
-        named = snapshot.suspects.get(int(found[1])) if (found := re.search(r"pid (\d+)", state.reason)) else None
-        killed = [process for process in snapshot.suspects.values() if process.key in snapshot.signalled]
-        if any(process.devices for process in killed) or (named and (named.devices or named.unseen)):
-            return
-        controller.undrain(node)
-        journal.record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
+        # With /run lost, nothing but the reason shows who the survivor is.
+        named = suspects.get(int(found[1])) if (found := re.search(r"pid (\d+)", state.reason)) else None
+        if not (named and (named.devices or named.unseen)):
+            controller.undrain(node)
+            journal.record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
     except ControllerError as error:
         journal.notice(f"cannot tell whether {node} has a drain to lift: {error}")
-
-
-def blocks_job(survivors: Sequence[Verdict], job_gpus: str, node: str, slurm_conf: str | None) -> bool:
-    """Whether a survivor may be on a GPU of the job. `job_gpus` has Slurm's indexes, which need not be minors."""
-    indexes = [int(index) for index in re.findall(r"\d+", job_gpus)]
-    minors = slurmconf.gpu_minors(slurm_conf, node)
-    pinned = [gpu_numbers(survivor.process.devices) for survivor in survivors]
-    if not indexes or not pinned:
-        return False
-    if minors is None or max(indexes) >= len(minors) or [] in pinned:
-        return True
-    return any(minors[index] in numbers for index in indexes for numbers in pinned)

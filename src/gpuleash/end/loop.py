@@ -1,163 +1,97 @@
-"""End: SIGTERM when a family is idle or its grace is up, then SIGKILL until nothing is left.
-
-It knows nothing of Slurm. The sweep and `gpuleash run` each say what to end, again and again, through `find`.
-"""
+"""The loop: at each look, send the signals that the rule says are due. It knows nothing of Slurm."""
 
 from __future__ import annotations
 
 import signal
-import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from gpuleash.end import signals
-from gpuleash.end.progress import PATIENT_SECONDS, Progress
-from gpuleash.node import proc
-from gpuleash.node.claims import KILL, TERM, Claims
+from gpuleash.model import KILL, RELAYED, TERM, WORKED, Key, Snapshot, Verdict
+from gpuleash.node.claims import Claims
+from gpuleash.rule import finished
+from gpuleash.rule.finished import MOMENT_SECONDS, Order
 
-MOMENT_SECONDS = 1.0  # The least time from SIGTERM to SIGKILL.
-POLL_SECONDS = 0.02
-SLOW_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.01  # Just after a signal.
+SLOW_POLL_SECONDS = 0.2
 UNSETTLED_SECONDS = 3.0  # How long to keep looking for something that may have slipped past.
 GPULESS_KILL_WAIT_SECONDS = 2.0
+SPARE_SECONDS = 10.0  # After the grace and KillWaitSeconds, nothing more can be done.
 
-
-class Target(NamedTuple):
-    pid: int
-    start: int
-    ppid: int
-    grace_ends: float  # On the clock of `proc.now`.
-    quiet: float = 0.0  # How long its family must be idle for SIGTERM. 0: at once, even while it works.
-    family: Hashable = None
-    urgent: bool = True  # What is not urgent waits for its job's urgent targets to go.
-    job: int | None = None
-    devices: frozenset[str] = frozenset()
-
-    @property
-    def key(self) -> tuple[int, int]:
-        return self.pid, self.start
-
-
-class Sight(NamedTuple):
-    targets: Sequence[Target]
-    settled: bool = True  # False if a process may have slipped past this look.
-    kin: Mapping[Hashable, Sequence[int]] = {}  # By family, pids that are no targets, but whose progress counts.
+Sent = dict[signal.Signals, list[Verdict]]
 
 
 class Ending:
-    """`before` is told of targets that are about to get their first signal, and `after` of each batch sent."""
+    """Call `plan` and then `signal` for each look, until `is_over`."""
 
-    def __init__(
-        self,
-        kill_wait: float,
-        claims: Claims | None = None,
-        before: Callable[[Sequence[Target]], None] = lambda targets: None,
-        after: Callable[[signal.Signals, Sequence[Target]], None] = lambda number, targets: None,
-    ) -> None:
-        self._kill_wait = kill_wait
-        self._claims = claims or Claims(shared=False)
-        self._before, self._after = before, after
-        self._progress = Progress()
-        self._began = proc.now()
-        self._closing: dict[Hashable, float] = {}
-        self._urgent_until: dict[int | None, float] = {}
-        self._killed: set[tuple[int, int]] = set()
-        self.refused: set[tuple[int, int]] = set()  # What the kernel would not let us signal.
+    def __init__(self, claims: Claims, send: Callable[..., bool] = signals.send) -> None:
+        self._claims, self._send = claims, send
+        self._clocks = finished.Clocks()
+        self._last_needed: float | None = None
+        self._last_sent = 0.0
+        self.refused: set[Key] = set()  # What the kernel would not let us signal.
 
-    def run(self, find: Callable[[], Sight], seconds: float) -> Sequence[Target]:
-        """Return what is left once all are gone, or are past waiting for, or `seconds` have passed."""
-        last_sighted = self._began
-        while True:
-            sight = find()
-            now = proc.now()
-            sent = self._signal_what_is_due(sight, now)
-            if any(self._is_worth_waiting_for(target, now) for target in sight.targets):
-                last_sighted = now
-            elif sight.settled or sight.targets or now > last_sighted + UNSETTLED_SECONDS:
-                return sight.targets
-            if now > self._began + seconds:
-                return sight.targets
-            if not sent and (sight.settled or sight.targets):
-                time.sleep(POLL_SECONDS if now < self._began + 2 * PATIENT_SECONDS else SLOW_POLL_SECONDS)
+    def plan(self, verdicts: list[Verdict], snapshot: Snapshot) -> list[Order]:
+        self._clocks = self._clocks.after(verdicts, snapshot)
+        for key, trace in snapshot.traces.items():  # For a sweep that takes over.
+            if trace.stirred and finished.has_worked(trace):
+                self._claims.take(key, WORKED)
+        return finished.plan(verdicts, snapshot, self._clocks)
 
-    def outlived_kill(self, target: Target, now: float) -> bool:
-        claim = self._claims.get(target.key, KILL)
-        wait = self._kill_wait if target.devices else min(self._kill_wait, GPULESS_KILL_WAIT_SECONDS)
+    def due(self, orders: Sequence[Order], snapshot: Snapshot) -> list[Order]:
+        """Parents come before their children, and otherwise the newest first."""
+        due = [order for order in orders if order.due <= snapshot.now and order.verdict.process.key not in self.refused]
+        due = [order for order in due if not self._claims.get(order.verdict.process.key, KILL)]
+        return sorted(due, key=lambda o: (len(snapshot.ancestors(o.verdict.process)), -o.verdict.process.started))
+
+    def signal(self, due: Sequence[Order], snapshot: Snapshot) -> Sent:
+        sent: Sent = {}
+        for order in due:
+            verdict, key = order.verdict, order.verdict.process.key
+            try:
+                # The claim comes first: a second SIGTERM makes many programs abandon their checkpoint.
+                if order.signal == TERM and self._claim(verdict, TERM):
+                    if self._send(*key, signal.SIGTERM, signal.SIGCONT):  # A stopped process has to be woken.
+                        sent.setdefault(signal.SIGTERM, []).append(verdict)
+                elif order.signal == KILL and self._send(*key, signal.SIGKILL):
+                    self._claim(verdict, TERM)
+                    self._claim(verdict, KILL)
+                    sent.setdefault(signal.SIGKILL, []).append(verdict)
+            except PermissionError:
+                self.refused.add(key)
+        self._last_sent = snapshot.now if sent else self._last_sent
+        for process in snapshot.suspects.values():
+            terms = (self._claims.get(above.key, TERM) for above in snapshot.ancestors(process))
+            if term := next(filter(None, terms), None):
+                self._claims.take(process.key, RELAYED, term.job, time=term.time)
+        return sent
+
+    def outlived_kill(self, verdict: Verdict, now: float) -> bool:
+        claim, wait = self._claims.get(verdict.process.key, KILL), verdict.settings.kill_wait_seconds
+        wait = wait if verdict.stake else min(wait, GPULESS_KILL_WAIT_SECONDS)
         return claim is not None and now >= claim.time + max(wait, MOMENT_SECONDS)
 
-    def _is_worth_waiting_for(self, target: Target, now: float) -> bool:
-        return target.key not in self.refused and not self.outlived_kill(target, now)
+    def worth_waiting_for(self, orders: Sequence[Order], now: float) -> list[Order]:
+        def may_yet_go(order: Order) -> bool:
+            verdict = order.verdict
+            limit = self._clocks.closed.get((verdict.owner, order.grace_ends), now) + verdict.settings.kill_wait_seconds
+            hopeless = verdict.process.key in self.refused or now > limit + SPARE_SECONDS
+            return not (hopeless or self.outlived_kill(verdict, now))
 
-    def _signal_what_is_due(self, sight: Sight, now: float) -> bool:
-        families: dict[Hashable, list[Target]] = {}
-        for target in sight.targets:
-            families.setdefault(target.family, []).append(target)
-            if target.urgent and not self._claims.get(target.key, KILL):
-                self._urgent_until[target.job] = now
-        terms, kills = [], []
-        for family, members in families.items():
-            idle: bool | None = None
-            for target in members:
-                closing, term = self._closing_time(target, now), self._claims.get(target.key, TERM)
-                if now >= closing + MOMENT_SECONDS or (term and now >= max(closing, term.time + MOMENT_SECONDS)):
-                    kills.append(target)
-                elif term is None:
-                    if idle is None and now < closing and target.quiet:
-                        idle = self._is_idle(target, [*(t.pid for t in members), *sight.kin.get(family, ())], now)
-                    if idle or now >= closing or not target.quiet:
-                        terms.append(target)
-        return self._send(terms, signal.SIGTERM) | self._send(kills, signal.SIGKILL)
+        return list(filter(may_yet_go, orders))
 
-    def _closing_time(self, target: Target, now: float) -> float:
-        """It is kept per grace, not per process, or one that keeps changing its pid would never run out of time."""
-        closing = self._closing.setdefault((target.job, target.urgent, target.grace_ends), max(target.grace_ends, now))
-        if target.urgent or target.grace_ends <= self._began:
-            return closing
-        # A log filter or torch_shm_manager can only finish once the GPU holders have gone.
-        afterwards = min(target.grace_ends - self._began, PATIENT_SECONDS)
-        return max(closing, self._urgent_until.get(target.job, self._began) + afterwards)
+    def is_over(self, awaited: Sequence[Order], snapshot: Snapshot) -> bool:
+        if awaited or self._last_needed is None:
+            self._last_needed = snapshot.now
+        return not awaited and (snapshot.settled or snapshot.now > self._last_needed + UNSETTLED_SECONDS)
 
-    def _is_idle(self, target: Target, pids: list[int], now: float) -> bool:
-        if not target.urgent and self._urgent_until.get(target.job) == now:
-            return False
-        self._progress.sample(target.family, pids, now)
-        return self._progress.is_idle(target.family, target.quiet, now)
+    def pause(self, awaited: Sequence[Order], snapshot: Snapshot) -> float:
+        """Seconds until the next look. Only speed catches a process that keeps changing its pid."""
+        now = snapshot.now
+        if not snapshot.settled and any(now > closed for closed in self._clocks.closed.values()):
+            return 0.0
+        soonest = min((order.due - now for order in awaited if order.due > now), default=SLOW_POLL_SECONDS)
+        since_news = now - max(self._last_sent, snapshot.moment.time)
+        return max(POLL_SECONDS, min(soonest, since_news / 8, SLOW_POLL_SECONDS))
 
-    def _send(self, targets: list[Target], number: signal.Signals) -> bool:
-        targets = _supervisors_first([t for t in targets if t.key not in self._killed and t.key not in self.refused])
-        if first_timers := [target for target in targets if not self._claims.get(target.key, TERM)]:
-            self._before(first_timers)
-        sent = []
-        for target in targets:
-            try:
-                if number == signal.SIGKILL:
-                    if signals.send(target.pid, target.start, number):
-                        sent.append(target)
-                # A second SIGTERM makes many programs abandon their checkpoint. A stopped one needs SIGCONT.
-                elif self._claim(target, TERM) and signals.send(target.pid, target.start, number, signal.SIGCONT):
-                    sent.append(target)
-            except PermissionError:
-                self.refused.add(target.key)
-        for target in sent if number == signal.SIGKILL else ():
-            self._killed.add(target.key)
-            self._claim(target, TERM)
-            self._claim(target, KILL)
-        if sent:
-            self._after(number, sent)
-        return bool(sent)
-
-    def _claim(self, target: Target, kind: str) -> bool:
-        return self._claims.take(target.key, kind, target.job, target.devices)
-
-
-def _supervisors_first(targets: list[Target]) -> list[Target]:
-    """Parents before their children, and otherwise the newest first."""
-    parents = {target.pid: target.ppid for target in targets}
-
-    def depth(pid: int) -> int:
-        steps = 0
-        while parents[pid] in parents and steps < len(parents):
-            pid, steps = parents[pid], steps + 1
-        return steps
-
-    return sorted(targets, key=lambda target: (depth(target.pid), -target.start, -target.pid))
+    def _claim(self, verdict: Verdict, kind: str) -> bool:
+        return self._claims.take(verdict.process.key, kind, verdict.job, verdict.stake)

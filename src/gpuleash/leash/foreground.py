@@ -11,7 +11,8 @@ import time
 from gpuleash.end.loop import POLL_SECONDS
 from gpuleash.leash import keeper, kernel
 from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable, say
-from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
+from gpuleash.leash.leftovers import Account, Leftovers, Terms, program_name
+from gpuleash.leash.tree import Tree
 from gpuleash.node import proc
 
 

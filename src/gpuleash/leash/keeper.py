@@ -19,10 +19,11 @@ from typing import NamedTuple, NoReturn
 from gpuleash.leash import kernel
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable, say
 from gpuleash.leash.kernel import CATCHABLE, Inbox
-from gpuleash.leash.leftovers import Account, Leftovers, Terms, Tree, program_name
+from gpuleash.leash.leftovers import Account, Leftovers, Terms, program_name
 from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Warnings, Witness
+from gpuleash.leash.tree import Tree
+from gpuleash.model import Process
 from gpuleash.node import proc
-from gpuleash.node.proc import Process
 
 NAME = "tree-keeper"  # Without "gpuleash", so that `pkill -9 gpuleash` leaves it to clean up.
 NOTICE_SECONDS = 2.0
@@ -194,7 +195,7 @@ class Keeper:
             return process.started <= all_had or (command_had and process.key == self._command)
 
         grace_ends = min(self._deadline, proc.now() + grace)
-        return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm)
+        return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, bool(status) and not gentle)
 
     def _attend(self) -> bool:
         """While the leftovers are being ended, one more Ctrl-C cuts their grace short."""

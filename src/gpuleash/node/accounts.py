@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-NOBODY = (65534, 65535, 4294967294, 4294967295)
-DYNAMIC_USERS = range(61184, 65520)  # systemd's DynamicUser=
+import os
 
 _uid_min: int | None = None
 
@@ -23,9 +22,15 @@ def uid_min() -> int:
     return _uid_min
 
 
-def is_ordinary(uid: int, first: int) -> bool:
-    """Whether `uid` is a person's, on a node whose UID_MIN is `first`."""
-    return uid >= first and uid not in NOBODY and uid not in DYNAMIC_USERS
+def owns_subuid(uid: int, name: str, subuid: int) -> bool:
+    """Whether /etc/subuid gives `subuid` to the user, for their rootless containers: `ana:100000:65536`."""
+    try:
+        with open("/etc/subuid", "rb") as file:
+            rows = [line.strip().split(b":") for line in file]
+        ranges = (row[1:] for row in rows if len(row) == 3 and row[0] in (b"%d" % uid, os.fsencode(name)))
+        return any(int(first) <= subuid < int(first) + int(count) for first, count in ranges)
+    except (OSError, ValueError):
+        return False
 
 
 def is_slurms(uid: int) -> bool:

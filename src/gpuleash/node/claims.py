@@ -1,96 +1,122 @@
-"""What sweeps have done to each process, so that two at once neither signal it twice nor count it twice.
+"""What sweeps have done to each process, and which of them owns each leak.
 
 A claim is a symlink, because symlink(2) makes a name and its text in one step, or fails. Nothing follows it.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
+from collections.abc import Callable
 
+from gpuleash.model import Claim, Key
 from gpuleash.node import proc, state
 
-SEEN, TERM, KILL = "seen", "term", "kill"
 HELPER = "helper"  # A child of a sweep that reads NVML, and so holds the GPUs.
+LOGGED = {True: "log-end", False: "log-would-end"}  # By whether the sweep acts. It stays until the leak is counted.
+
+Name = tuple[int, int, str]
 
 
-class Claim:
-    def __init__(self, text: str) -> None:
-        version, time, pid, start, job, devices = text.split(" ")
-        if version != state.VERSION:
-            raise ValueError(version)
-        self.time = int(time) / 1000
-        self.sweeper = int(pid), int(start)
-        self.job = int(job) or None
-        self.devices = frozenset(filter(None, devices.split(",")))
+def _parse(text: str) -> Claim:
+    version, time, pid, start, job, devices, *owner = text.split(" ")
+    if version != state.VERSION:
+        raise ValueError(version)
+    return Claim(
+        time=int(time) / 1000, sweeper=(int(pid), int(start)), job=int(job) or None,
+        devices=frozenset(filter(None, devices.split(","))), owner=int(owner[0]) if owner else 0,
+    )  # fmt: skip
 
 
 class Claims:
     """Without `shared`, or where /run cannot be written, claims last only as long as this object."""
 
-    def __init__(self, shared: bool) -> None:
-        self._shared = shared
-        self._known: dict[tuple[int, int, str], Claim] = {}
-        self._read: set[str] = set()
-        self._me: tuple[int, int] | None = None
-
-    @property
-    def me(self) -> tuple[int, int]:
-        if self._me is None:
-            own = proc.stat(os.getpid())
-            self._me = os.getpid(), own.start if own else 0
-        return self._me
+    def __init__(self, shared: bool, clock: Callable[[], float] = proc.now) -> None:
+        self._shared, self._clock = shared, clock
+        self.known: dict[Name, Claim] = {}
+        self._on_disk: dict[str, Name] = {}
+        self._locks: int | None = None
+        self.owned: set[int] = set()
+        own = proc.stat(os.getpid())
+        self._me = os.getpid(), own.start if own else 0
 
     def refresh(self) -> None:
-        try:
-            place = state.directory("claims")
-            names = set(os.listdir(place)) - self._read
-        except OSError:
-            return
-        for name in names:
-            self._read.add(name)
+        names = set(state.names("claims"))
+        for name in self._on_disk.keys() - names:
+            self.known.pop(self._on_disk.pop(name), None)
+        for name in names - self._on_disk.keys():
             try:
                 pid, start, kind = name.split(".")
-                self._known.setdefault((int(pid), int(start), kind), Claim(os.readlink(f"{place}/{name}")))
+                self.known[int(pid), int(start), kind] = _parse(os.readlink(f"{state.ROOT}/claims/{name}"))
+                self._on_disk[name] = int(pid), int(start), kind
             except (OSError, ValueError):
                 continue
 
-    def get(self, key: tuple[int, int], kind: str) -> Claim | None:
-        return self._known.get((*key, kind))
+    def get(self, key: Key, kind: str) -> Claim | None:
+        return self.known.get((*key, kind))
 
     def living(self, kind: str) -> dict[int, Claim]:
         """By pid, the claims of one kind on processes that are alive."""
-        self.refresh()
-        return {key[0]: claim for key, claim in self._known.items() if key[2] == kind and proc.is_alive(*key[:2])}
+        return {name[0]: claim for name, claim in self.known.items() if name[2] == kind and proc.is_alive(*name[:2])}
 
     def take(
-        self, key: tuple[int, int], kind: str, job: int | None = None, devices: frozenset[str] = frozenset()
+        self,
+        key: Key,
+        kind: str,
+        job: int | None = None,
+        devices: frozenset[str] = frozenset(),
+        time: float | None = None,
+        owner: int = 0,
     ) -> bool:
         """Returns whether this sweep is the first to claim it."""
         if self.get(key, kind):
             return False
-        text = f"{state.VERSION} {int(proc.now() * 1000)} {self.me[0]} {self.me[1]} {job or 0} {','.join(devices)}"
+        when, name = int((self._clock() if time is None else time) * 1000), f"{key[0]}.{key[1]}.{kind}"
+        text = f"{state.VERSION} {when} {self._me[0]} {self._me[1]} {job or 0} {','.join(devices).replace(' ', '_')}"
+        text += f" {owner}" * bool(owner)
         try:
             if self._shared:
-                os.symlink(text, f"{state.directory('claims', create=True)}/{key[0]}.{key[1]}.{kind}")
+                os.symlink(text, f"{state.directory('claims', create=True)}/{name}")
+                self._on_disk[name] = *key, kind
         except FileExistsError:
             self.refresh()
             if self.get(key, kind):
                 return False
         except OSError:
             pass
-        self._known[(*key, kind)] = Claim(text)
+        self.known[(*key, kind)] = _parse(text)
         return True
 
-    def is_mine_to_report(self, key: tuple[int, int]) -> bool:
-        """The sweep that saw a process first reports on it, unless that sweep is gone."""
-        claim = self.get(key, SEEN)
-        return claim is None or claim.sweeper == self.me or not proc.is_alive(*claim.sweeper)
+    def drop(self, key: Key, kind: str) -> None:
+        name = f"{key[0]}.{key[1]}.{kind}"
+        if self.known.pop((*key, kind), None) and self._shared and self._on_disk.pop(name, None):
+            state.remove(f"{state.ROOT}/claims/{name}")
+
+    def own(self, owner: int) -> bool:
+        """Whether this sweep is the one that signals and logs for that owner. The kernel frees a dead one's lock."""
+        try:
+            if self._shared and owner not in self.owned:
+                if self._locks is None:  # Only root can open it, so no user can hold a lock.
+                    path = f"{state.directory(create=True)}/owners"
+                    self._locks = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, owner)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        self.owned.add(owner)
+        return True
+
+    def disown(self, owner: int) -> None:
+        if owner in self.owned and self._locks is not None:
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, owner)
+        self.owned.discard(owner)
 
     def tidy(self) -> None:
-        """Remove the claims on processes that are gone."""
-        if not self._shared:
-            return
+        """Remove the claims on processes that are gone, once they have been counted."""
         self.refresh()
-        for pid, start, kind in self._known:
-            if not proc.is_alive(pid, start) and self.is_mine_to_report((pid, start)):
-                state.remove(f"{state.ROOT}/claims/{pid}.{start}.{kind}")
+        leaks = set(state.names("leaks"))
+        uncounted = {name[:2] for name, claim in self.known.items() if f"{claim.owner:x}" in leaks}
+        gone = {key for key in {name[:2] for name in self.known} - uncounted if not proc.is_alive(*key)}
+        for pid, start, kind in [name for name in self.known if name[:2] in gone]:
+            self.drop((pid, start), kind)

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     Item = TypeVar("Item")
-    Allow = Callable[[float], None]  # Sets the deadline to so many seconds from now.
 
 STALL_SECONDS = 0.1
 MOST_THREADS = 512
@@ -74,27 +73,63 @@ def finishes(work: Callable[[], object], seconds: float) -> bool:
     return not each(lambda _: work(), [None], seconds)
 
 
-def run(work: Callable[[Allow], int]) -> int | None:
-    """Return what `work` returns, or None if it crashed or passed its deadline."""
+class Caller:
+    """In the child: whoever waits for the work, and the deadline that is kept for it."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self._fd = fd
+        self.released = False
+
+    def allow(self, seconds: float) -> None:
+        """Set the deadline to so many seconds from now."""
+        if self.released and self._fd is not None:
+            import signal
+
+            signal.alarm(int(seconds) + 1)  # The kernel keeps it now.
+        else:
+            self._say(f"allow {seconds}")
+
+    def release(self, code: int = 0) -> None:
+        """Let the caller go on with this exit code, while the work goes on in the background."""
+        if not self.released and self._fd is not None:
+            os.setsid()  # slurmd kills a finished script's process group.
+            self._say(f"release {code}")
+            self.released = True
+            self.allow(FIRST_SECONDS)
+        self.released = True
+
+    def _say(self, message: str) -> None:
+        try:
+            if self._fd is not None and not self.released:
+                os.write(self._fd, f"{message}\n".encode())
+        except BrokenPipeError:
+            pass
+
+
+def run(work: Callable[[Caller], int]) -> int | None:
+    """Return what `work` returns or releases its caller with, or None if it crashed or passed its deadline."""
     messages, to_parent = os.pipe()
     child = os.fork()
     if child == 0:
         try:
             os.close(messages)
-            code = work(lambda seconds: _say(to_parent, f"allow {seconds}"))
-            _say(to_parent, f"exit {code}")
+            caller = Caller(to_parent)
+            caller._say(f"exit {work(caller)}")
         finally:
             os._exit(0)
     os.close(to_parent)
     result, deadline = None, time.monotonic() + FIRST_SECONDS
     try:
         while select.select([messages], [], [], max(0, deadline - time.monotonic()))[0]:
-            if not (lines := os.read(messages, 4096).splitlines()):
+            if not (lines := os.read(messages, 1 << 16).splitlines()):
                 os.waitpid(child, 0)
                 child = 0
                 break
             kind, value = lines[-1].split()
-            result = int(value) if kind == b"exit" else None
+            result = None if kind == b"allow" else int(value)
+            if kind == b"release":
+                child = 0
+                break
             deadline = time.monotonic() + (EXIT_SECONDS if kind == b"exit" else float(value))
     except ChildProcessError:  # The caller ignores SIGCHLD, so the kernel has reaped it.
         child = 0
@@ -103,10 +138,3 @@ def run(work: Callable[[Allow], int]) -> int | None:
         if child:
             os.kill(child, SIGKILL)  # An unreaped child keeps its pid.
     return result
-
-
-def _say(fd: int, message: str) -> None:
-    try:  # noqa: SIM105  (contextlib is too slow to import for a clean hook)
-        os.write(fd, f"{message}\n".encode())
-    except BrokenPipeError:
-        pass

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
+from gpuleash.model import gpu_numbers
 from gpuleash.node.proc import GONE
 
+BUILT_IN = ("kfd", "dxg")  # AMD, and any GPU under WSL.
 NVIDIA_MAJOR = 195
 MOST_GPU_MINORS = 248  # Above are nvidiactl and nvidia-modeset.
 MOST_FDS = 1 << 18  # Per process, over all its threads.
@@ -17,47 +19,61 @@ class TooMuch(Exception):
     """A user-sized read reached its limit."""
 
 
-def gpu_numbers(devices: frozenset[str] | set[str]) -> list[int]:
-    """The N of each /dev/nvidiaN. nvidiactl, nvidia-uvm and kfd do not say which GPU they pin."""
-    return sorted(int(name[6:]) for name in devices if name.startswith("nvidia") and name[6:].isdigit())
-
-
 def label(devices: frozenset[str] | set[str]) -> str:
     """`GPU 0, 3`, or failing that `/dev/nvidiactl`."""
     numbers = gpu_numbers(devices)
     return f"GPU {', '.join(map(str, numbers))}" if numbers else ", ".join(f"/dev/{n}" for n in sorted(devices))
 
 
-def _device_name(path: str) -> str | None:
-    """A container or a chroot puts its own directories in front of /dev."""
-    directory, _, name = path.removesuffix(" (deleted)").rpartition("/")
-    in_dev = directory.endswith("/dev") or not directory
-    return name if in_dev and (name.startswith("nvidia") or name == "kfd") else None
+class Holdings:
+    """What one process has open."""
+
+    def __init__(self) -> None:
+        self.devices: set[str] = set()
+        self.sockets: set[int] = set()
+        self.pipes: dict[str, tuple[int, int]] = {}  # By fd: the inode, and the link's mode, which says which end.
 
 
 class Devices:
-    """The node's GPU device files. A path is the user's text, so its device number has to agree."""
+    """The node's GPU device files, by their names under /dev. A path is the user's text, and identifies nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, globs: tuple[str, ...] = ()) -> None:
+        paths = [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith("nvidia") or name in BUILT_IN]
+        if globs:
+            import glob
+
+            paths += [path for pattern in globs for path in glob.glob(pattern)]
         self.files: dict[str, os.stat_result] = {}
-        for name in os.listdir("/dev"):
+        for path in paths:
             try:
-                if _device_name(f"/dev/{name}") and stat.S_ISCHR((info := os.stat(f"/dev/{name}")).st_mode):
-                    self.files[name] = info
+                if stat.S_ISCHR((info := os.stat(path)).st_mode):
+                    self.files[os.path.realpath(path).removeprefix("/dev/")] = info
             except OSError:
                 continue
+        self._by_inode = {(info.st_dev, info.st_ino): name for name, info in self.files.items()}
+        self._by_base = {name.rpartition("/")[2]: name for name in self.files}
+        self._in_maps = {f"{os.major(d):02x}:{os.minor(d):02x} {i}".encode(): n for (d, i), n in self._by_inode.items()}
 
-    def _confirmed(self, name: str, info: os.stat_result) -> str | None:
+    def _may_be_one(self, path: str) -> bool:
+        """A container puts its own directories in front of /dev. Once it has been removed, its files read "/"."""
+        directory, _, base = path.removesuffix(" (deleted)").rpartition("/")
+        named = base in self._by_base or base.startswith("nvidia")
+        return path.startswith("/") and (not directory or (named and "/dev/" in f"{directory}/"))
+
+    def _identify(self, path: str, info: os.stat_result) -> str | None:
         if not stat.S_ISCHR(info.st_mode):
             return None
+        if name := self._by_inode.get((info.st_dev, info.st_ino)):
+            return name
         if os.major(info.st_rdev) == NVIDIA_MAJOR and os.minor(info.st_rdev) < MOST_GPU_MINORS:
             return f"nvidia{os.minor(info.st_rdev)}"  # A container may number its GPUs anew.
-        return name if name in self.files and self.files[name].st_rdev == info.st_rdev else None
+        name = self._by_base.get(path.removesuffix(" (deleted)").rpartition("/")[2])
+        return name if name and self.files[name].st_rdev == info.st_rdev else None
 
-    def in_fds(self, proc: int, thread: str, found: set[str], allowance: int) -> int:
+    def in_fds(self, folder: int, thread: str, found: Holdings, allowance: int) -> int:
         """Add what one thread's fds hold to `found`, and return how many fds it has."""
         count = 0
-        table = os.open(f"task/{thread}/fd", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
+        table = os.open(f"task/{thread}/fd", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
         try:
             with os.scandir(table) as entries:
                 for count, entry in enumerate(entries, 1):
@@ -65,9 +81,15 @@ class Devices:
                         raise TooMuch(f"more than {MOST_FDS} fds")
                     try:
                         # readlink never touches the file's own filesystem, which may be dead. stat does.
-                        name = _device_name(os.readlink(entry.name, dir_fd=table))
-                        if name and (name := self._confirmed(name, os.stat(entry.name, dir_fd=table))):
-                            found.add(name)
+                        path = os.readlink(entry.name, dir_fd=table)
+                        if path.startswith("socket:["):
+                            found.sockets.add(int(path[8:-1]))
+                        elif path.startswith("pipe:[") and entry.name not in found.pipes:
+                            found.pipes[entry.name] = int(path[6:-1]), os.lstat(entry.name, dir_fd=table).st_mode
+                        elif self._may_be_one(path) and (
+                            name := self._identify(path, os.stat(entry.name, dir_fd=table))
+                        ):
+                            found.devices.add(name)
                     except PermissionError:
                         os.readlink(entry.name, dir_fd=table)  # Raises, unless it was only stat that failed.
                     except OSError:
@@ -76,26 +98,29 @@ class Devices:
             os.close(table)
         return count
 
-    def in_maps(self, proc: int, thread: str, found: set[str]) -> None:
+    def in_maps(self, folder: int, thread: str) -> set[str]:
         """`7f1c2a000000-7f1c2a001000 rw-s 00000000 00:05 712      /dev/nvidia0`"""
+        found: set[str] = set()
         size = 0
-        with open(os.open(f"task/{thread}/maps", os.O_RDONLY, dir_fd=proc), "rb") as maps:
+        with open(os.open(f"task/{thread}/maps", os.O_RDONLY, dir_fd=folder), "rb") as maps:
             for line in maps:
                 size += len(line)
                 if size > MOST_MAPS_BYTES:
                     raise TooMuch(f"more than {MOST_MAPS_BYTES >> 20} MiB of maps")
-                if b"/nvidia" in line or b"/kfd" in line:
-                    span, _, _, disk, inode, path = os.fsdecode(line).rstrip("\n").split(None, 5)
-                    name = _device_name(path)
-                    if name and name not in found and (name := self._mapped(name, thread, span, disk, int(inode))):
-                        found.add(name)
+                if b"/dev/" in line or line.endswith((b" /\n", b" (deleted)\n")):
+                    span, _, _, disk, inode, rest = line.split(None, 5)
+                    name, path = self._in_maps.get(disk + b" " + inode), os.fsdecode(rest[:-1])
+                    if not name and self._may_be_one(path):
+                        name = self._mapped(path, thread, span.decode())
+                    found.update([name] if name else [])
+        return found
 
-    def _mapped(self, name: str, thread: str, span: str, disk: str, inode: int) -> str | None:
-        ours = self.files.get(name)
-        if ours and (os.makedev(*(int(part, 16) for part in disk.split(":"))), inode) == (ours.st_dev, ours.st_ino):
-            return name
-        try:  # A container's own node for the same device. This link is for root alone.
+    def _mapped(self, path: str, thread: str, span: str) -> str | None:
+        """A container's own node for the same device. This link is for root alone."""
+        if "/dev/" not in path:
+            return None
+        try:
             unpadded = "-".join(end.lstrip("0") for end in span.split("-"))
-            return self._confirmed(name, os.stat(f"/proc/{thread}/map_files/{unpadded}"))
+            return self._identify(path, os.stat(f"/proc/{thread}/map_files/{unpadded}"))
         except GONE:
             return None

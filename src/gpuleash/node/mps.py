@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 
+from gpuleash.model import Process, is_ordinary
 from gpuleash.node import accounts, deadline, proc, programs
 from gpuleash.node.examine import MOST_ENVIRON_BYTES
 
@@ -18,7 +19,7 @@ SECONDS = 5.0  # For all daemons and clients together.
 class Daemon:
     """Anyone can take the name, so it is spoken to with its own ids: a forger reaches only what is theirs."""
 
-    def __init__(self, process: proc.Process) -> None:
+    def __init__(self, process: Process) -> None:
         self.process = process
         self.env: dict[str, str] | None = None
 
@@ -36,7 +37,7 @@ class Daemon:
 
 
 def terminate_clients(holders: Mapping[int, int]) -> Iterator[str]:
-    """`holders` gives the uid for each pid that is about to be signalled. Yields what was done, for the log."""
+    """`holders` gives the uid for each pid that is about to die of a signal. Yields what was done, for the log."""
     if not holders or not programs.find(CONTROL):
         return
     deadline = time.monotonic() + SECONDS
@@ -64,8 +65,7 @@ def _daemons(uids: set[int]) -> list[Daemon]:
     daemons = [
         Daemon(process)
         for process in sorted(named.values(), key=lambda process: process.uid)
-        if process.ppid not in named
-        and (process.uid in uids or not accounts.is_ordinary(process.uid, accounts.uid_min()))
+        if process.ppid not in named and (process.uid in uids or not is_ordinary(process.uid, accounts.uid_min()))
     ]
     deadline.each(Daemon.read_environment, daemons, 1.0)
     return [daemon for daemon in daemons if daemon.env is not None]

@@ -41,6 +41,7 @@ class Gpu(NamedTuple):
     mig: bool = False
     unified: bool = False  # Its memory is the system's, so no figure proves a leak or a release.
     problem: str = ""
+    smi_index: int | None = None  # The number that nvidia-smi shows.
 
 
 class Nvml:
@@ -48,18 +49,25 @@ class Nvml:
 
     def __init__(self) -> None:
         self._child = Child(_Library().read)
-        self._child.ask()
-        self._asked = True
-        self.pid = self._child.pid
+        self.pid, self.is_asked = self._child.pid, False
+        self.ask()
+
+    def ask(self) -> None:
+        """Start a reading, unless one is under way."""
+        if not self.is_asked:
+            self._child.ask()
+        self.is_asked = True
+
+    def is_ready(self) -> bool:
+        return self.is_asked and self._child.has_answered()
 
     def read(self, seconds: float) -> list[Gpu]:
-        if not self._asked:
-            self._child.ask()
-        self._asked = False
+        self.ask()
+        self.is_asked = False
         try:
             rows = self._child.answer(seconds)
         except TimeoutError:
-            self._asked = True
+            self.is_asked = True
             raise Unavailable("NVML did not answer in time") from None
         except NoAnswer as error:
             raise Unavailable(str(error)) from None
@@ -98,7 +106,7 @@ class _Library:
             raise Unavailable("the Python package nvidia-ml-py is not installed") from None
         except Exception as error:
             raise Unavailable(_explain(error)) from None
-        return [self._gpu(index) for index in range(count)]
+        return [self._gpu(index)._replace(smi_index=index) for index in range(count)]
 
     def _gpu(self, index: int) -> Gpu:
         api, gpu = self._api, Gpu(None)

@@ -5,60 +5,16 @@ from __future__ import annotations
 import os
 import time
 
+from gpuleash.model import Process
 from gpuleash.text import decode
 
 GONE = (FileNotFoundError, ProcessLookupError)
-TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 PF_EXITING = 0x4
 PF_FORKNOEXEC = 0x40
-CHECKPOINT_SIGNALS = 1 << 9 | 1 << 11 | 1 << 14  # The bits of SIGUSR1, SIGUSR2 and SIGTERM.
 PF_KTHREAD = 0x200000
-
-
-class Process:
-    """One process. The second group of fields is set only for suspects, by `examine`."""
-
-    def __init__(self, pid: int, ppid: int, uid: int, name: str, **more: object) -> None:
-        self.pid = pid
-        self.ppid = ppid
-        self.uid = uid  # The real uid.
-        self.name = name
-        vars(self).update(more)
-
-    gid = 0
-    mark = 0  # The soft RLIMIT_LOCKS, or 0 for unlimited.
-    zombie = False  # Its first thread has ended. Others may live.
-    threads = 1
-    is_thread = False
-
-    start: int | None = None  # Clock ticks since boot. With the pid, this is its identity.
-    terminal = False
-    may_save = False  # It is a program that a signal could have asked for a checkpoint.
-    exiting = False  # Its fds are gone, and the kernel may still be releasing what they held.
-    program: str | None = None
-    devices: frozenset[str] = frozenset()
-    job: int | None = None  # SLURM_JOB_ID in its environment.
-    job_uid: int | None = None  # SLURM_JOB_UID.
-    cluster: str | None = None
-    multiplexer: int | None = None  # The tmux or screen server that its environment names.
-    unseen = ""  # What could not be read, and why.
-
-    @property
-    def dead(self) -> bool:
-        return self.zombie and self.threads <= 1
-
-    @property
-    def program_name(self) -> str:
-        """Debian's slurmstepd is a link to slurmstepd-wlm."""
-        return self.program.rpartition("/")[2].partition("-wlm")[0] if self.program else self.name
-
-    @property
-    def key(self) -> tuple[int, int]:
-        return self.pid, self.start or 0
-
-    @property
-    def started(self) -> float:
-        return (self.start or 0) / TICKS_PER_SECOND
+SIGTERM_BIT = 1 << 14
+HOST_PID_NAMESPACE = 0xEFFFFFFC  # Its inode is the same on every Linux.
+READ_BYTES = 16384
 
 
 class Stat:
@@ -67,16 +23,29 @@ class Stat:
     def __init__(self, raw: bytes) -> None:
         head, _, tail = raw.rpartition(b")")
         fields = tail.split()
-        self.name = decode(head.partition(b"(")[2])
+        pid, _, name = head.partition(b" (")
+        self.name = decode(name)
         self.state = fields[0].decode()
+        self.session = int(fields[3])
         self.terminal = fields[4] != b"0"
         self.flags = int(fields[6])
         self.cpu_ticks = int(fields[11]) + int(fields[12])
-        self.dead = self.state in "ZX" and int(fields[17]) <= 1
         self.start = int(fields[19])
-        # A forked worker only has a copy of its trainer's handlers, and a trainer may drop its own as it saves.
-        catches, detached = int(fields[31]) & CHECKPOINT_SIGNALS, fields[2] == fields[3]
-        self.may_save = bool(catches or not detached) and not self.flags & PF_FORKNOEXEC
+        self._pid, self._threads = int(pid), int(fields[17])
+
+    @property
+    def dead(self) -> bool:
+        return self.state in "ZX" and _all_ended(self._pid, self._threads)
+
+
+def _all_ended(pid: int, threads: int) -> bool:
+    """For a process whose first thread has ended. A debugger keeps the others as zombies too, with nothing open."""
+    try:
+        names = os.listdir(f"/proc/{pid}/task") if threads > 1 else []
+    except GONE:
+        return True
+    states = (read(f"/proc/{pid}/task/{name}/status") or b"\nState:\tX" for name in names)
+    return all(b"\nState:\tZ" in state or b"\nState:\tX" in state for state in states)
 
 
 def now() -> float:
@@ -85,15 +54,14 @@ def now() -> float:
 
 
 def read(path: str, dir_fd: int | None = None, whole: bool = False) -> bytes | None:
-    """One read is enough for the small files. Lists come a page at a time, and need `whole`."""
+    """A short read is the end of most files. Lists come a page at a time, and need `whole`."""
     try:
         fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
         try:
-            data = more = os.read(fd, 16384)
-            while whole and more:
-                more = os.read(fd, 16384)
-                data += more
-            return data or None
+            pieces = [os.read(fd, READ_BYTES)]
+            while len(pieces[-1]) == READ_BYTES or (whole and pieces[-1]):
+                pieces.append(os.read(fd, READ_BYTES))
+            return b"".join(pieces) or None
         finally:
             os.close(fd)
     except GONE:
@@ -107,22 +75,26 @@ def parse_mark(limits: bytes) -> int:
     return int(soft) if soft.isdigit() else 0
 
 
-def parse_status(pid: int, raw: bytes) -> Process:
+def parse_status(pid: int, raw: bytes, mark: int = 0) -> Process:
     """The kernel escapes newlines in the name, so no name can forge a field."""
 
     def field(key: bytes) -> bytes:
         at = raw.index(key) + len(key)
         return raw[at : at + 32].split(None, 1)[0]
 
+    zombie = field(b"\nState:") in b"ZX"
     return Process(
-        pid,
-        int(field(b"\nPPid:")),
-        int(field(b"\nUid:")),
-        decode(raw[len(b"Name:\t") : raw.index(b"\n")]),
+        pid=pid,
+        ppid=int(field(b"\nPPid:")),
+        uid=int(field(b"\nUid:")),
+        name=decode(raw[len(b"Name:\t") : raw.index(b"\n")]),
         gid=int(field(b"\nGid:")),
-        zombie=field(b"\nState:") in b"ZX",
-        threads=int(field(b"\nThreads:")),
+        mark=mark,
+        zombie=zombie,
+        dead=zombie and _all_ended(pid, int(field(b"\nThreads:"))),
         is_thread=int(field(b"\nTgid:")) != pid,
+        contained=b"\t" in raw.partition(b"\nNSpid:\t")[2].partition(b"\n")[0],
+        handles_term=bool((int(field(b"\nSigCgt:"), 16) | int(field(b"\nSigBlk:"), 16)) & SIGTERM_BIT),
     )
 
 
@@ -131,10 +103,14 @@ def mark_of(pid: int) -> int | None:
     return None if limits is None else parse_mark(limits)
 
 
-def process(pid: int) -> Process | None:
+def process(pid: int, mark: int = 0) -> Process | None:
     """From `status`, which unlike `stat` does not wait for a process that is stuck in exec."""
-    raw = read(f"/proc/{pid}/status", whole=True)
-    return None if raw is None else parse_status(pid, raw)
+    raw = read(f"/proc/{pid}/status")
+    return None if raw is None else parse_status(pid, raw, mark)
+
+
+def groups(pid: int) -> set[int]:
+    return set(map(int, (read(f"/proc/{pid}/status") or b"").partition(b"\nGroups:")[2].partition(b"\n")[0].split()))
 
 
 def stat(pid: int) -> Stat | None:
@@ -171,7 +147,10 @@ def kernel_threads() -> list[int]:
 
 def last_pid() -> int:
     """The pid handed out last, or 0 where the kernel does not say."""
-    return int((read("/proc/loadavg") or b"0").split()[-1])
+    if text := read("/proc/sys/kernel/ns_last_pid"):
+        return int(text)
+    genuine = os.stat("/proc/loadavg").st_dev == os.stat("/proc").st_dev  # lxcfs gives the host's pids.
+    return int((read("/proc/loadavg") or b"0").split()[-1]) if genuine else 0
 
 
 def space() -> str:
@@ -180,20 +159,32 @@ def space() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
-def cpu_used(pid: int) -> int | None:
-    """Nanoseconds run by all its threads. Even one context switch adds some."""
+def has_host_pids() -> bool:
+    return os.stat("/proc/self/ns/pid").st_ino == HOST_PID_NAMESPACE
+
+
+def cpu_used(pid: int) -> float | None:
+    """Seconds run by all its threads. Even one context switch adds some."""
     try:
-        return time.clock_gettime_ns((~pid << 3) | 2)  # What clock_getcpuclockid(3) returns.
+        return time.clock_gettime_ns((~pid << 3) | 2) / 1e9  # What clock_getcpuclockid(3) returns.
     except OSError:
         found = stat(pid)
-        return found.cpu_ticks if found else None
+        return found.cpu_ticks / os.sysconf("SC_CLK_TCK") if found else None
 
 
-def is_busy(pid: int) -> bool:
-    """Whether a thread waits for a CPU or a disk. A long fsync uses no CPU time."""
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except GONE:
-        return False
-    states = (read(f"/proc/{pid}/task/{thread}/status") or b"" for thread in threads)
-    return any(b"\nState:\tR" in state or b"\nState:\tD" in state for state in states)
+def adopter() -> int:
+    """The pid that this process's orphans go to. No file says which ancestor is a subreaper, so it makes one."""
+    answer, to_parent = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            parent = os.getpid()
+            if os.fork() == 0:
+                while os.getppid() == parent:
+                    time.sleep(0.001)
+                os.write(to_parent, b"%d" % os.getppid())
+        finally:
+            os._exit(0)
+    os.close(to_parent)
+    with open(answer, "rb") as file:
+        os.waitpid(child, 0)
+        return int(file.read() or 1)

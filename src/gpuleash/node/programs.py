@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 
 from gpuleash.text import decode
@@ -20,7 +18,8 @@ class ProgramError(Exception):
 def find(name: str) -> str | None:
     """slurmd and timers set little or no PATH."""
     directories = [*os.environ.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
-    return shutil.which(name, path=":".join(filter(os.path.isabs, directories)))
+    paths = (os.path.join(directory, name) for directory in directories if os.path.isabs(directory))
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def run(
@@ -31,6 +30,8 @@ def run(
     ids: tuple[int, int] | None = None,
 ) -> str:
     """Feed it `text` and return its output. With `ids`, run it as that uid and gid."""
+    import subprocess  # It takes longer to import than a sweep takes to end a crashed rank's workers.
+
     name, pipe = command[0], subprocess.PIPE
     if not (path := find(name)):
         raise ProgramError(f"{name} is not installed, or is not on the PATH")

@@ -20,7 +20,8 @@ OVER = {
     *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
 }
 FORGOTTEN = "FORGOTTEN"  # The controller answered, and no longer knows the job.
-FIRST_UNALLOCATED_ID = 0xFFFF0000  # srun --no-allocate makes up ids that the controller never hears of.
+# squeue refuses a whole list that has such an id. srun --no-allocate makes them up, and users can set any.
+FIRST_UNKNOWN_ID = 1 << 31
 ESLURM_INVALID_JOB_ID = 2017
 
 
@@ -33,6 +34,7 @@ class JobRow(NamedTuple):
     state: str
     uid: int
     end_time: int | None  # Unix time.
+    start_time: int | None
 
 
 class NodeState(NamedTuple):
@@ -49,18 +51,21 @@ class Controller:
         self.pyslurm_failure = ""
 
     def jobs(self, ids: Collection[int]) -> dict[int, JobAnswer]:
-        asked, ids = proc.now(), sorted(job for job in ids if job < FIRST_UNALLOCATED_ID)
-        answers = {job: JobAnswer(FORGOTTEN, True, asked) for job in ids}
+        asked, ids = proc.now(), sorted(job for job in ids if job < FIRST_UNKNOWN_ID)
+        answers = {job: JobAnswer(state=FORGOTTEN, over=True, asked=asked) for job in ids}
         rows = map(JobRow._make, self._ask("jobs", ids)) if ids else ()
         # Rows that are alive come last, and so win. An array's id also brings up its other tasks.
         for row in sorted((row for row in rows if row.job in answers), key=lambda row: row.state not in OVER):
-            ended = min(asked, proc.now() - (time.time() - row.end_time)) if row.end_time else None
-            answers[row.job] = JobAnswer(row.state, row.state in OVER, asked, ended)
+            answers[row.job] = _answer(row, asked)
         return answers
 
-    def jobs_on(self, node: str) -> list[JobRow]:
-        """Those that are not over."""
-        return [row for row in map(JobRow._make, self._ask("jobs_on", node)) if row.state not in OVER]
+    def jobs_on(self, node: str) -> dict[int, dict[int, JobAnswer]]:
+        """By uid, the jobs that have or lately had the node."""
+        asked = proc.now()
+        found: dict[int, dict[int, JobAnswer]] = {}
+        for row in map(JobRow._make, self._ask("jobs_on", node)):
+            found.setdefault(row.uid, {})[row.job] = _answer(row, asked)
+        return found
 
     def node(self, node: str) -> NodeState:
         state, reason = self._ask("node", node)
@@ -94,6 +99,14 @@ class Controller:
         return getattr(_Pyslurm(), request[0])(*request[1])
 
 
+def _answer(row: JobRow, asked: float) -> JobAnswer:
+    """A pending job's times are forecasts."""
+    boot = time.time() - proc.now()
+    started = row.start_time - boot if row.start_time and row.state != "PENDING" else None
+    ended = min(asked, row.end_time - boot) if row.end_time else None
+    return JobAnswer(state=row.state, over=row.state in OVER, asked=asked, started=started, ended=ended)
+
+
 class _Commands:
     def __init__(self, env: dict[str, str], deadline: float) -> None:
         self._env, self._deadline = env, deadline
@@ -101,10 +114,13 @@ class _Commands:
     def _run(self, *command: str) -> str:
         return programs.run(command, self._deadline - time.monotonic(), self._env)
 
-    def _squeue(self, selection: str) -> list[JobRow]:
-        listing = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%A %T %U %e", selection)
+    def _squeue(self, *selection: str) -> list[JobRow]:
+        listing = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%A %T %U %e %S", *selection)
         rows = (line.split() for line in listing.splitlines())
-        return [JobRow(int(job), state, int(uid), int(end) if end.isdigit() else None) for job, state, uid, end in rows]
+        return [
+            JobRow(int(job), state, int(uid), *(int(time) if time.isdigit() else None for time in (end, start)))
+            for job, state, uid, end, start in rows
+        ]
 
     def jobs(self, ids: list[int]) -> list[JobRow]:
         try:
@@ -155,4 +171,4 @@ class _Pyslurm:
 
 
 def _row(job: Any) -> JobRow:
-    return JobRow(job.id, job.state, job.user_id, job.end_time)
+    return JobRow(job.id, job.state, job.user_id, job.end_time, job.start_time)

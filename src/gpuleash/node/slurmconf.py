@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpuleash.model import Site
+
 # The second is where a configless slurmd keeps its copy.
 PLACES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 MOST_INCLUDE_DEPTH = 10
-DEFAULT_KILL_WAIT = 30.0
 PAIR = re.compile(r'(\w+)\s*[-+*/]?=\s*("[^"]*"|\S*)')
 
 
@@ -64,18 +65,9 @@ def read(path: str) -> dict[str, list[str]]:
     return values
 
 
-def cluster_name(path: str | None) -> str | None:
-    with contextlib.suppress(OSError, KeyError):
-        return read(path)["clustername"][-1].lower() if path else None
-    return None
-
-
 def kill_wait(path: str | None) -> float:
     """The seconds from Slurm's SIGTERM to its SIGKILL, or its default of 30 where the file does not say."""
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        if path and 0 <= (seconds := int(read(path)["killwait"][-1])) < 1 << 16:  # Slurm keeps it in 16 bits.
-            return float(seconds)
-    return DEFAULT_KILL_WAIT
+    return site(path, "").kill_wait
 
 
 def expand(names: str) -> list[str]:
@@ -111,3 +103,24 @@ def gpu_minors(path: str | None, node: str) -> list[int] | None:
         return None
     # Slurm's releases differ on whether they sort the files.
     return minors if minors and minors == sorted(minors) else None
+
+
+def site(path: str | None, node: str) -> Site:
+    """What cannot be read stays at Slurm's default."""
+    values: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError):
+        values = read(path) if path else {}
+
+    def last(key: str) -> str:
+        return values.get(key, [""])[-1].lower()
+
+    def seconds(key: str, default: float) -> float:
+        return float(last(key)) if last(key).isdecimal() and int(last(key)) < 1 << 16 else default  # Slurm's 16 bits.
+
+    minors = gpu_minors(path, node)
+    return Site(
+        conf=path, cluster=last("clustername") or None, kill_wait=seconds("killwait", Site.kill_wait),
+        gres="gpu" in last("grestypes").split(","), minors=tuple(minors) if minors else None,
+        serial="serial" in last("prologflags"),
+        srun_patience=seconds("messagetimeout", 10) + seconds("batchstarttimeout", 10),
+    )  # fmt: skip

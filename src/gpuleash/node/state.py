@@ -6,12 +6,13 @@ import os
 import stat
 
 from gpuleash import settings
+from gpuleash.model import Job, Records, Step
 from gpuleash.node import proc, trust
 
 ROOT = "/run/gpuleash"
 VERSION = "1"
-TASK_BITS = 16  # The low bits of a mark. The rest is the step's id: see spank_gpuleash/gpuleash.h.
-STEP_NAMES = {0xFFFFFFFB: "batch", 0xFFFFFFFA: "interactive"}
+QUIET = f"{ROOT}/quiet"  # While it exists, the Prolog of a job with no GPU has nothing to do, and starts no Python.
+SIGUSR1 = 10
 
 
 class BadRecord(Exception):
@@ -22,73 +23,45 @@ class NewerRecord(BadRecord):
     """One that a later release wrote, and may still need."""
 
 
-def step_id(mark: int) -> int:
-    return mark >> TASK_BITS
+def _time(text: str) -> float | None:
+    return int(text) / 1000 or None
 
 
-def task_of(mark: int) -> int:
-    return mark & ((1 << TASK_BITS) - 1)
+def _step(id: int, fields: dict[str, str]) -> Step:
+    """The keys after `keep` are missing from the records of older shims."""
+    ended = _time(fields["ended"])
+    signals = [
+        (int(n), int(time) / 1000) for n, time in (word.split(":") for word in fields.get("signals", "").split())
+    ]
+    if "signals" not in fields and fields["gentle"] != "0" and ended:  # Some request to stop, of an unknown kind.
+        signals = [(SIGUSR1, ended)]
+    failures = (word.split(":") for word in fields.get("failures", "").split())
+    return Step(
+        id=id, node=fields["node"], job=int(fields["job"]), number=int(fields["step"]), uid=int(fields["uid"]),
+        stepd=(int(fields["stepd"]), int(fields["stepd_start"])), socket=fields["socket"],
+        born=int(fields["born"]) / 1000, ended=ended, keep=fields["keep"] != "0",
+        by_rank=fields.get("rank") == "1", swept=fields.get("swept") == "1",
+        session=int(fields.get("session", 0)), gpus=fields.get("gpus"),
+        partition=fields.get("partition", ""), user=fields.get("user", ""), array=fields.get("array", ""),
+        output=fields.get("output", ""), signals=tuple(signals),
+        failures=tuple((int(task), int(status), int(time) / 1000) for task, status, time in failures),
+    )  # fmt: skip
 
 
-class Step:
-    """What the shim recorded about a step. Times are those of `proc.now`."""
-
-    def __init__(self, id: int, fields: dict[str, str]) -> None:
-        self.id = id
-        self.node = fields["node"]
-        self.job = int(fields["job"])
-        self.number = int(fields["step"])
-        self.uid = int(fields["uid"])
-        self.stepd = int(fields["stepd"])
-        self.stepd_start = int(fields["stepd_start"])
-        self.socket = fields["socket"]
-        self.born = int(fields["born"]) / 1000
-        self.ended = int(fields["ended"]) / 1000 or None
-        self.keep = fields["keep"] != "0"  # Its leftovers belong to the job.
-        self.interactive = fields["interactive"] != "0"
-        self.gentle = fields["gentle"] != "0"  # It was sent a signal that it could catch.
-        self.swept = fields.get("swept") == "1"  # Its own sweep has finished, and let some processes live.
-
-    @property
-    def name(self) -> str:
-        return STEP_NAMES.get(self.number, str(self.number))
-
-    @property
-    def path(self) -> str:
-        return f"{ROOT}/steps/{self.job}.{self.id:x}"
+def _job(job: int, node: str, fields: dict[str, str]) -> Job:
+    return Job(
+        job=job, node=node, ended=_time(fields["ended"]), keep=fields["keep"] != "0",
+        began=_time(fields.get("began", "0")), uid=int(fields["uid"]) if fields.get("uid") else None,
+        user=fields.get("user", ""), gpus=fields.get("gpus", ""), partition=fields.get("partition", ""),
+    )  # fmt: skip
 
 
-class Job:
-    """What the Prolog or Epilog recorded about a job. After a requeue, `ended` is of the run before."""
-
-    def __init__(self, job: int, node: str, ended: float | None = None, keep: bool = False) -> None:
-        self.job = job
-        self.node = node
-        self.ended = ended
-        self.keep = keep
-
-    @property
-    def path(self) -> str:
-        return f"{ROOT}/jobs/{self.job}.{self.node}"
+def step_path(step: Step) -> str:
+    return f"{ROOT}/steps/{step.job}.{step.id:x}"
 
 
-class Records:
-    """Everything recorded, read once."""
-
-    def __init__(self) -> None:
-        self.steps: dict[int, Step] = {}
-        self.jobs: list[Job] = []
-        self.damaged: dict[int, int] = {}  # For a step whose record cannot be believed, the job in its name.
-        self.rubbish: list[tuple[int, str]] = []  # Damaged files that may go with their job.
-        self.stale: list[str] = []  # Files of an earlier boot. In a container, /run can outlive one.
-        self.first_hook: float | None = None
-        self.node = ""  # What slurmd told the first hook, for commands that it tells nothing.
-        self.slurm_conf = ""
-        self.problems: list[str] = []
-
-    def job(self, job: int, node: str) -> Job | None:
-        """Several slurmds can share one /proc, and a job can end under one while it lives under another."""
-        return next((j for j in self.jobs if j.job == job and (j.node == node or not node)), None)
+def job_path(job: Job) -> str:
+    return f"{ROOT}/jobs/{job.job}.{job.node}"
 
 
 def directory(name: str = "", create: bool = False) -> str:
@@ -109,7 +82,7 @@ def read_fields(path: str) -> dict[str, str]:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode) or info.st_uid != 0 or info.st_mode & 0o022:
             raise BadRecord("not a file that only root can write")
-        text = os.fsdecode(os.read(fd, 65536))
+        text = os.fsdecode(os.read(fd, 1 << 17))
     finally:
         os.close(fd)
     fields = {key: value for key, _, value in (line.partition("=") for line in text.split("\n"))}
@@ -122,7 +95,7 @@ def read_fields(path: str) -> dict[str, str]:
 
 def write_fields(path: str, **fields: object) -> None:
     directory(os.path.dirname(path)[len(ROOT) + 1 :], create=True)
-    lines = [f"version={VERSION}", *(f"{key}={value}" for key, value in fields.items()), "end", ""]
+    lines = [f"version={VERSION}", *(f"{key}={value}".replace("\n", " ") for key, value in fields.items()), "end", ""]
     trust.replace(path, os.fsencode("\n".join(lines)))
 
 
@@ -133,71 +106,109 @@ def remove(path: str) -> None:
         pass
 
 
-def load() -> Records:
-    records, here = Records(), proc.space()
-    for kind in ("steps", "jobs"):
-        try:
-            names = os.listdir(directory(kind))
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            records.problems.append(f"the records are ignored: {error}")
-            return records
-        for name in names:
-            _load_one(records, kind, name, here)
+def names(kind: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(directory(kind)) if not name.startswith(".")]
+    except OSError:
+        return []
+
+
+def load(only_job: int | None = None) -> Records:
+    loading, here = _Loading(), proc.space()
+    node: dict[str, object] = {}
     try:
         fields = read_fields(f"{directory()}/node")
         if fields["space"] == here:
-            records.first_hook = int(fields["first_hook"]) / 1000
-            records.node, records.slurm_conf = fields["node"], fields["slurm_conf"]
+            gres = fields["gres"] == "1" if "gres" in fields else None
+            node = {"node": fields["node"], "slurm_conf": fields["slurm_conf"], "gres": gres}
+            node["first_hook"] = int(fields["first_hook"]) / 1000
     except FileNotFoundError:
         pass
     except (OSError, BadRecord, KeyError, ValueError):
-        records.first_hook = 0.0  # A hook has run, and nothing is known to be older.
-    return records
+        node = {"first_hook": 0.0}  # A hook has run, and nothing is known to be older.
+    for kind in ("steps", "jobs"):
+        try:
+            for name in sorted(os.listdir(directory(kind))):
+                if only_job is None or name.startswith(f"{only_job}."):
+                    loading.add(kind, name, here, node.get("node"))
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            return Records(problems=(f"the records are ignored: {error}",))
+    return Records(
+        steps=loading.steps, jobs=loading.jobs, damaged=loading.damaged, rubbish=tuple(loading.rubbish),
+        stale=tuple(loading.stale), problems=tuple(loading.problems),
+    ).but(**node)  # fmt: skip
 
 
-def _load_one(records: Records, kind: str, name: str, here: str) -> None:
-    path = f"{ROOT}/{kind}/{name}"
-    job, _, rest = name.partition(".")
-    if not job.isdigit():
-        return
-    if name.endswith(".new"):
-        records.rubbish.append((int(job), path))
-        return
-    try:
-        fields = read_fields(path)
-        if fields["space"].partition("/")[0] != here.partition("/")[0]:
-            records.stale.append(path)
-        elif fields["space"] != here:
+class _Loading:
+    def __init__(self) -> None:
+        self.steps: dict[int, Step] = {}
+        self.jobs: dict[int, tuple[Job, ...]] = {}
+        self.damaged: dict[int, int] = {}
+        self.rubbish: list[tuple[int, str]] = []
+        self.stale: list[str] = []
+        self.problems: list[str] = []
+
+    def add(self, kind: str, name: str, here: str, node: object) -> None:
+        path = f"{ROOT}/{kind}/{name}"
+        digits, _, rest = name.partition(".")
+        if not digits.isdigit():
             return
-        elif kind == "steps":
-            records.steps[int(rest, 16)] = Step(int(rest, 16), fields)
-        else:
-            records.jobs.append(Job(int(job), rest, int(fields["ended"]) / 1000 or None, fields["keep"] != "0"))
-    except FileNotFoundError:
-        pass
-    except (OSError, BadRecord, KeyError, ValueError) as error:
-        records.problems.append(f"{path} is ignored: {error if isinstance(error, BadRecord) else repr(error)}")
-        if not isinstance(error, NewerRecord):
-            records.rubbish.append((int(job), path))
-        if kind == "steps" and rest and not rest.strip("0123456789abcdef"):
-            records.damaged[int(rest, 16)] = int(job)
+        job = int(digits)
+        if name.endswith(".new"):
+            return self.rubbish.append((job, path))
+        try:
+            fields = read_fields(path)
+            if fields["space"].partition("/")[0] != here.partition("/")[0]:
+                self.stale.append(path)
+            elif fields["space"] != here:  # Under namespace/linux, a slurmstepd has a PID namespace of its own.
+                self.rubbish += [(job, path)] if fields.get("node") == node else []
+            elif kind == "steps":
+                self.steps[int(rest, 16)] = _step(int(rest, 16), fields)
+            else:
+                self.jobs[job] = (*self.jobs.get(job, ()), _job(job, rest, fields))
+        except FileNotFoundError:
+            pass
+        except (OSError, BadRecord, KeyError, ValueError) as error:
+            self.problems.append(f"{path} is ignored: {error if isinstance(error, BadRecord) else repr(error)}")
+            if not isinstance(error, NewerRecord):
+                self.rubbish.append((job, path))
+            if kind == "steps" and rest and not rest.strip("0123456789abcdef"):
+                self.damaged[int(rest, 16)] = job
 
 
 def write_job(job: Job) -> None:
-    write_fields(job.path, space=proc.space(), ended=int((job.ended or 0) * 1000), keep=int(job.keep))
+    write_fields(
+        job_path(job), space=proc.space(), ended=int((job.ended or 0) * 1000), keep=int(job.keep),
+        began=int((job.began or 0) * 1000), uid="" if job.uid is None else job.uid, user=job.user, gpus=job.gpus,
+        partition=job.partition,
+    )  # fmt: skip
 
 
 def write_swept(step: Step) -> None:
     """The shim has made its last write by now."""
-    fields = {key: value for key, value in read_fields(step.path).items() if key not in ("version", "end", "")}
-    write_fields(step.path, **fields | {"swept": "1"})
+    fields = {key: value for key, value in read_fields(step_path(step)).items() if key not in ("version", "end", "")}
+    write_fields(step_path(step), **fields | {"swept": "1"})
 
 
-def write_node(first_hook: float, node: str, slurm_conf: str) -> None:
-    fields = {"first_hook": int(first_hook * 1000), "node": node, "slurm_conf": slurm_conf}
+def write_node(first_hook: float, node: str, slurm_conf: str, gres: bool) -> None:
+    fields = {"first_hook": int(first_hook * 1000), "node": node, "slurm_conf": slurm_conf, "gres": int(gres)}
     write_fields(f"{ROOT}/node", space=proc.space(), **fields)
+
+
+def touch(path: str) -> None:
+    """An empty file needs no room in a full /run."""
+    try:
+        directory(os.path.dirname(path)[len(ROOT) + 1 :], create=True)
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644))
+    except OSError:
+        pass
+
+
+def busy_path(job: int | None) -> str:
+    """While it exists, the shim has the job's steps wait for their GPUs."""
+    return f"{ROOT}/busy/{job}"
 
 
 def settings_stamp() -> str:
@@ -209,8 +220,11 @@ def settings_stamp() -> str:
     return f"{info.st_ino}.{info.st_size}.{info.st_ctime_ns}"
 
 
-def write_for_shim(stamp: str, mode: str, grace_seconds: float) -> None:
-    wanted = {"settings": stamp, "mode": mode, "grace": str(int(grace_seconds * 1000))}
+def write_for_shim(stamp: str, chosen: settings.Settings) -> None:
+    """`mode` and `grace` are for older shims."""
+    wanted = {"settings": stamp, "mode": chosen.mode, "grace": str(int(chosen.grace_seconds * 1000))}
+    for partition, own in {"": chosen, **chosen.partitions}.items():
+        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {int(own.grace_seconds * 1000)}"
     try:
         if wanted.items() <= read_fields(f"{ROOT}/shim").items():
             return
@@ -220,11 +234,8 @@ def write_for_shim(stamp: str, mode: str, grace_seconds: float) -> None:
 
 
 def note_run(script: str) -> None:
-    """For `doctor`. An empty file needs no room in a full /run."""
-    try:  # noqa: SIM105  (contextlib is too slow to import for a clean hook)
-        os.close(os.open(f"{directory(create=True)}/{script}.ran", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644))
-    except OSError:
-        pass
+    """For `doctor`."""
+    touch(f"{ROOT}/{script}.ran")
 
 
 def last_run(script: str) -> float | None:

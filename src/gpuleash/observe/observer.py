@@ -1,188 +1,137 @@
-"""Observe: gather the snapshot. On a clean node this is all that a hook runs, so its imports stay light."""
+"""The look that every hook takes. On a clean node it is all that runs, so its imports stay light."""
 
 from __future__ import annotations
 
 import os
 
 from gpuleash import moments
-from gpuleash.model import Snapshot
+from gpuleash.model import Job, Key, Process, Snapshot, Step, is_ordinary
 from gpuleash.moments import Moment
-from gpuleash.node import accounts, deadline, proc, state
-from gpuleash.node.claims import TERM, Claims
-from gpuleash.node.examine import examine
-from gpuleash.node.gpus import Devices
-from gpuleash.node.proc import Process
-from gpuleash.node.state import Records, Step
+from gpuleash.node import accounts, proc, state
 from gpuleash.observe.scan import Scan
 from gpuleash.settings import Settings
 
-READ_SECONDS = 3.0  # For all the reads of one process.
-REEXAMINE_SECONDS = 1.0
-EXAMINED = (
-    *("name", "mark", "start", "terminal", "may_save", "program", "devices"),
-    *("job", "job_uid", "cluster", "multiplexer", "unseen"),
-)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuleash.node.examine import Examiner
 
-
-def is_multiplexer(process: Process) -> bool:
-    """tmux or screen. Whoever fakes this only keeps their own processes."""
-    return process.program_name.lower().replace(":", "-").partition("-")[0] in ("tmux", "screen")
+MOST_NEIGHBOURS = 64
+TRESPASS = "trespass"  # The claim on a running job's process that is on another's GPU.
 
 
 class Observer:
-    """Records are read before /proc, and only once, so that whatever counts as over was over before the scan."""
+    """`told` is what slurmd has just said of a job, which counts even if it could not be recorded."""
 
-    def __init__(self, moment: Moment, settings: Settings, recorded: Records) -> None:
-        self.settings = settings
-        self.snapshot = snapshot = Snapshot(moment, recorded, accounts.uid_min())
-        self.claims = Claims(shared=moment.only_uid is None and not moment.dry_run)
-        self._find_live_steps()
-        self.sought = {step.id for step in recorded.steps.values() if self._seeks(step)}
-        by_mark_alone = (moments.BEFORE_STEP, moments.AFTER_STEP, moments.AFTER_TASK, moments.AFTER_BATCH)
-        is_stranger = None if moment.name in by_mark_alone else self._is_stranger
-        self.scan = Scan(recorded.steps, self.sought, is_stranger, everything=moment.name == moments.STATUS)
-        self._live_jobs = frozenset(recorded.steps[step].job for step in snapshot.live)
-        self._examined: dict[int, tuple[float, Process]] = {}
-        self._wedged: set[int] = set()
-        self._devices: Devices | None = None
+    def __init__(self, moment: Moment, settings: Settings, told: Job | None = None) -> None:
+        self.known = Snapshot(now=moment.time, moment=moment, settings=settings, uid_min=accounts.uid_min())
+        self._told = told
+        self.scan = Scan()
+        self.sought: frozenset[int] = frozenset()
+        self.live_jobs_sought: set[int | None] | None = None  # None: all, at a moment that looks at running steps.
+        self._examiner: Examiner | None = None
+        self._bystanders: frozenset[Key] = frozenset()
 
-    def _find_live_steps(self) -> None:
-        snapshot, moment = self.snapshot, self.snapshot.moment
+    def read_records(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot, with the records as they are now."""
+        moment, records, told = snapshot.moment, state.load(), self._told
+        steps, jobs = dict(records.steps), dict(records.jobs)
+        if moment.kind.closes_step and (own := steps.get(moment.step or 0)) and own.ended is None:
+            steps[own.id] = own.but(ended=moment.time)
+        if told and not ((recorded := records.job(told.job, told.node)) and (recorded.began or 0) > moment.time):
+            jobs[told.job] = (told, *(job for job in jobs.get(told.job, ()) if job.node != told.node))
+        if moment.only_uid is not None and moment.kind.ends:  # Without root, only the controller's word ends a job.
+            jobs = {job: tuple(record.but(ended=None) for record in each) for job, each in jobs.items()}
+        records = records.but(steps=steps, jobs=jobs)
         hidden = moment.only_uid is not None and not os.access("/proc/1/stat", os.R_OK)  # hidepid=
-        for step in snapshot.records.steps.values():
-            if moment.name == moments.AFTER_STEP and step.id == moment.step:  # Even if /run is full by now.
-                step.ended, step.gentle = step.ended or moment.time, moment.gentle
-            if not hidden and not proc.is_alive(step.stepd, step.stepd_start):
-                continue
-            snapshot.stepds[step.stepd] = step
+
+        def is_live(step: Step) -> bool:
+            if step.ended is not None or not (hidden or proc.is_alive(*step.stepd)):
+                return False
             # slurmstepd gives up on an unkillable step by removing its socket, which lets the Epilog run.
-            given_up = snapshot.records.job(step.job, step.node) and step.socket and not os.path.lexists(step.socket)
-            if step.ended is None and (moment.only_uid is not None or not given_up):
-                snapshot.live.add(step.id)
+            job = records.job(step.job, step.node)
+            had_epilog = job and job.ended and job.ended > step.born and moment.only_uid is None
+            return not (had_epilog and step.socket and not os.path.lexists(step.socket))
 
-    def _seeks(self, step: Step) -> bool:
-        snapshot, moment = self.snapshot, self.snapshot.moment
-        if moment.name == moments.STATUS:
-            return True
-        if moment.only_uid not in (None, step.uid):
-            return False
-        if moment.name in moments.OF_ONE_STEP:
-            return step.id == moment.step
-        if step.id in snapshot.live:
-            return False
-        if moment.name in (moments.HEALTH, moments.REAP):
-            return moment.job in (None, step.job)
-        if snapshot.job_end(step) is not None:
-            return True
-        if moment.name == moments.BEFORE_STEP:
-            return step.job == moment.job and not step.keep and not step.swept
-        return moment.name == moments.PROLOG and not snapshot.live_steps(step.job)
-
-    def _is_stranger(self, uid: int) -> bool:
-        """Hooks leave the fds of system daemons unread: nothing in the kill rule could end them."""
-        moment = self.snapshot.moment
-        if moment.only_uid is not None:
-            return uid == moment.only_uid or moment.name == moments.STATUS
-        return moment.name in (moments.HEALTH, moments.STATUS) or accounts.is_ordinary(uid, self.snapshot.uid_min)
+        return snapshot.but(records=records, live=frozenset(step.id for step in steps.values() if is_live(step)))
 
     def look(self) -> Snapshot:
-        """Bring the snapshot up to date."""
-        snapshot, scan = self.snapshot, self.scan
-        scan.run()
-        self._examine(list(scan.found.values()))
-        snapshot.tree = scan.tree
-        snapshot.suspects = {pid: p for pid, p in scan.found.items() if p.start is not None or p.unseen}
-        marked = [process for process in scan.found.values() if snapshot.marked_step(process)]
-        snapshot.settled = scan.complete and all(p.pid in snapshot.suspects and not p.exiting for p in marked)
-        if snapshot.suspects:
-            self.claims.refresh()
-        for process in snapshot.suspects.values():
-            if claim := self.claims.get(process.key, TERM):
-                snapshot.signalled[process.key] = claim.job
-                if process.exiting or process.unseen:  # An empty fd table is not yet a released GPU.
-                    process.devices = process.devices or claim.devices
-        return snapshot
+        """Records are read before /proc, so that whatever counts as over was over before the scan."""
+        snapshot, scan = self.read_records(self.known), self.scan
+        moment, steps = snapshot.moment, snapshot.records.steps
+        everything = moment.kind.seeks == moments.EVERY_STEP and self.live_jobs_sought is None
+        self.sought = frozenset(step.id for step in steps.values() if self._seeks(step, snapshot))
+        is_stranger = self._is_stranger if moment.kind.strangers or moment.kind.after_sigkill else None
+        scan.run(steps, self.sought, snapshot.live, is_stranger, everything, self._neighbours(snapshot))
+        suspects = self._examine(snapshot, everything) if scan.found or self._examiner else {}
+        closing = [p for p in scan.found.values() if snapshot.marked_step(p) and p.step_id not in snapshot.live]
+        closing += filter(moment.judges, scan.found.values())
+        settled = scan.complete and all(p.pid in suspects and not suspects[p.pid].exiting for p in closing)
+        gpuless = (p for p in suspects.values() if moment.judges(p) and not (p.devices or p.exiting or p.unseen))
+        self._bystanders |= {process.key for process in gpuless}
+        return snapshot.but(
+            now=proc.now(), suspects=suspects, tree={**scan.tree, **suspects}, settled=settled,
+            bystanders=self._bystanders, traces=self._examiner.traces if self._examiner else {},
+        )  # fmt: skip
 
-    def _examine(self, found: list[Process]) -> None:
-        now, due = proc.now(), []
-        for process in found:
-            when, before = self._examined.get(process.pid, (0.0, None))
-            recent = now < when + REEXAMINE_SECONDS or process.pid in self._wedged
-            if before and recent and before.start and not before.exiting and process.pid not in self.scan.fresh:
-                vars(process).update({field: getattr(before, field) for field in EXAMINED})
-            elif process.pid in self._wedged and process.pid not in self.scan.fresh:
-                process.unseen = "reading it hangs"
-            else:
-                due.append(process)
-        if not due:
-            return
-        devices = self._devices = self._devices or Devices()
-        has_panes = any(map(is_multiplexer, found))
-        skipped = frozenset() if self.snapshot.moment.name == moments.STATUS else self._live_jobs
+    def _seeks(self, step: Step, snapshot: Snapshot) -> bool:
+        moment, seeks = snapshot.moment, snapshot.moment.kind.seeks
+        if moment.kind.ends and moment.only_uid not in (None, step.uid):
+            return False
+        if step.id == moment.step and seeks == moments.ITS_STEP:
+            return True
+        if step.id in snapshot.live:
+            return seeks == moments.EVERY_STEP and (self.live_jobs_sought is None or step.job in self.live_jobs_sought)
+        if seeks == moments.ITS_STEP:  # What its job's other steps left matters once the job is ending.
+            return step.job == moment.job and (not moment.kind.ends or snapshot.job_end(step) is not None)
+        if seeks == moments.UNSETTLED and snapshot.job_end(step) is None:
+            return not (step.keep or step.swept) or not snapshot.live_steps(step.job)
+        return True
 
-        def look_closely(process: Process) -> None:
-            if self.snapshot.marked_step(process):
-                examine(process, devices, environ=has_panes)
-            else:
-                examine(process, devices, environ=True, live_jobs=skipped)
+    def _is_stranger(self, uid: int) -> bool:
+        """Hooks leave the fds of system daemons unread: nothing in the rule could end them."""
+        moment = self.known.moment
+        if moment.only_uid is not None and moment.kind.ends:
+            return uid == moment.only_uid
+        return moment.kind.daemons or is_ordinary(uid, self.known.uid_min)
 
-        for process in deadline.each(look_closely, due, READ_SECONDS):
-            process.unseen = "reading it hangs"
-            self._wedged.add(process.pid)
-        now = proc.now()
-        self._examined = {p.pid: self._examined[p.pid] for p in found if p.pid in self._examined}
-        self._examined.update((process.pid, (now, process)) for process in due)
+    def _neighbours(self, snapshot: Snapshot) -> list[int]:
+        """Before a job gets GPUs, who may be on them: known trespassers, and a few processes of jobs with none."""
+        moment, steps = snapshot.moment, snapshot.records.steps
+        own = steps.get(moment.step or 0)
+        if not moment.kind.precedes_work or not (own.gpus if own else moment.gpus):
+            return []
+        others = [step for step in map(steps.__getitem__, snapshot.live) if step.job != moment.job and step.gpus == ""]
+        pids = [pid for step in others for pid in proc.children(step.stepd[0]) if proc.mark_of(pid)]
+        for pid in pids:
+            pids += proc.children(pid) if len(pids) < MOST_NEIGHBOURS else ()
+        known = [int(name.partition(".")[0]) for name in state.names("claims") if name.endswith(TRESPASS)]
+        return known + pids[:MOST_NEIGHBOURS]
 
-    def is_clean(self) -> bool:
-        """Whether the last look found nothing that the kill rule could end or report."""
-        snapshot = self.snapshot
+    def _examine(self, snapshot: Snapshot, everything: bool) -> dict[int, Process]:
+        from gpuleash.node.examine import Examiner
+
+        self._examiner = self._examiner or Examiner(snapshot.settings.devices)
+        steps = snapshot.records.steps
+        skipped = frozenset() if everything or snapshot.moment.orphans_of else {steps[s].job for s in snapshot.live}
+        # A daemon may hand a later job's environment to what it starts for that job.
+        reads_all = everything or len({step.job for step in steps.values()} | set(snapshot.records.jobs)) > 1
+        return self._examiner.examine(
+            self.scan.found.values(), lambda p: reads_all or not snapshot.marked_step(p), frozenset(skipped)
+        )
+
+    def is_clean(self, snapshot: Snapshot) -> bool:
+        """Whether that look found nothing to end, count or tell."""
         if not snapshot.settled or self.scan.denied or snapshot.records.problems:
+            return False
+        kind = snapshot.moment.kind
+        if kind.strangers and state.names("leaks"):
             return False
         for process in snapshot.suspects.values():
             step = snapshot.marked_step(process)
-            if process.devices or process.unseen or process.key in snapshot.signalled:
+            if process.devices or process.unseen or kind.after_sigkill:
                 return False
-            left_by_job = step and self.settings.scope == "all" and snapshot.job_end(step) is not None
-            if left_by_job or snapshot.moment.name == moments.STEP_KILLED:
+            if step and kind.forewarns and not (kind.ends and snapshot.output_of(step.job)):
+                return False
+            if step and snapshot.job_end(step) is not None and snapshot.settings_of(step.job, step).scope == "all":
                 return False
         return True
-
-    def tidy(self, swept: bool) -> None:
-        """Remove the records whose owner is over, and that the last look, if complete, found no carrier for.
-
-        `swept` says that nothing is left to end.
-        """
-        snapshot, recorded = self.snapshot, self.snapshot.records
-        if snapshot.moment.dry_run or snapshot.moment.only_uid is not None:
-            return
-        self.claims.tidy()
-        for path in recorded.stale:
-            state.remove(path)
-        if not snapshot.settled or self.scan.denied:
-            return
-        carried = {state.step_id(process.mark) for process in snapshot.suspects.values()}
-        in_use = {process.job for process in snapshot.suspects.values()}
-        in_use.update(job for step, job in recorded.damaged.items() if step in carried)
-        for step in recorded.steps.values():
-            over = snapshot.job_end(step) is not None if step.interactive else step.id not in snapshot.live
-            if over and step.id in self.sought and step.id not in carried:
-                state.remove(step.path)
-                continue
-            in_use.add(step.job)
-            if swept and snapshot.moment.name == moments.AFTER_STEP and step.id == snapshot.moment.step:
-                try:  # noqa: SIM105  (contextlib is too slow to import for a clean hook)
-                    state.write_swept(step)
-                except (OSError, state.BadRecord):
-                    pass
-        if snapshot.moment.name not in moments.MAY_DRAIN:  # The others do not look at every stranger.
-            return
-        done = {job for job, answer in snapshot.answers.items() if answer.over}
-        for job in recorded.jobs:
-            ours = snapshot.moment.name == moments.EPILOG and job.job == snapshot.moment.job
-            # With `keep`, a record that has an end may be serving the job's next run.
-            if job.job not in in_use and (ours or job.job in done or (job.ended and not job.keep)):
-                state.remove(job.path)
-                done.add(job.job)
-        for job_id, path in recorded.rubbish:
-            if job_id in done - in_use:
-                state.remove(path)

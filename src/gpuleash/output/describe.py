@@ -7,10 +7,9 @@ import pwd
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpuleash.model import Snapshot
+from gpuleash.model import Snapshot, Verdict, gpu_numbers
 from gpuleash.node import deadline, proc
-from gpuleash.node.gpus import gpu_numbers
-from gpuleash.rule.decide import REASONS, Verdict
+from gpuleash.output.words import REASONS
 from gpuleash.text import decode
 
 SECONDS = 1.0  # A command line can block on a wedged process, and a user's name on the directory service.
@@ -21,7 +20,7 @@ Entry = dict[str, Any]  # docs/log.md lists the fields.
 _names: dict[int, str | None] = {}
 
 
-def user_names(uids: Iterable[int]) -> dict[int, str | None]:
+def _look_up(uids: Iterable[int]) -> None:
     def look_up(uid: int) -> None:
         with contextlib.suppress(KeyError):
             _names[uid] = pwd.getpwuid(uid).pw_name
@@ -29,25 +28,29 @@ def user_names(uids: Iterable[int]) -> dict[int, str | None]:
     missing = list(set(uids) - _names.keys())
     _names.update(dict.fromkeys(missing))
     deadline.each(look_up, missing, SECONDS)
-    return _names
+
+
+def user_name(uid: int, snapshot: Snapshot) -> str | None:
+    _look_up([uid])
+    return _names[uid] or snapshot.slurms_name_for(uid)
 
 
 def describe(verdicts: Sequence[Verdict], snapshot: Snapshot) -> list[Entry]:
-    names = user_names(verdict.process.uid for verdict in verdicts)
-    entries = [_entry(verdict, names[verdict.process.uid], snapshot) for verdict in verdicts]
+    _look_up(verdict.process.uid for verdict in verdicts)
+    entries = [_entry(verdict, snapshot) for verdict in verdicts]
     readable = [entry for entry, verdict in zip(entries, verdicts) if not verdict.process.unseen]
     if readable:
         _add_details(readable)
     return entries
 
 
-def _entry(verdict: Verdict, user: str | None, snapshot: Snapshot) -> Entry:
+def _entry(verdict: Verdict, snapshot: Snapshot) -> Entry:
     process, step, now = verdict.process, verdict.step, proc.now()
     answer = snapshot.answers.get(verdict.job or 0)
     job = snapshot.records.job(verdict.job or 0, step.node if step else "")
     evidence = {
         "mark": f"{process.mark:x}" if process.mark else None,
-        "slurmstepd": step.stepd if step and step.stepd in snapshot.stepds else None,
+        "slurmstepd": step.stepd[0] if step and step.id in snapshot.live else None,
         "step_ended_seconds_ago": round(now - step.ended, 2) if step and step.ended else None,
         "epilog_seconds_ago": round(now - job.ended, 2) if job and job.ended else None,
         "controller": answer.state if answer else None,
@@ -56,18 +59,20 @@ def _entry(verdict: Verdict, user: str | None, snapshot: Snapshot) -> Entry:
     }
     return {
         "action": verdict.action,
-        "row": verdict.row,
+        "row": verdict.evidence,
         "reason": verdict.reason,
         "why": REASONS[verdict.reason],
         "pid": process.pid,
         "start": process.start,
         "ppid": process.ppid,
         "uid": process.uid,
-        "user": user,
+        "user": user_name(process.uid, snapshot),
         "job": verdict.job,
+        "array": snapshot.array_of(verdict.job),
+        "jobs": list(verdict.jobs),
         "step": step.name if step else None,
         "name": process.name,
-        "program": process.program and _clean(process.program),
+        "program": process.program and clean(process.program),
         "command": None,
         "age_seconds": round(now - process.started) if process.start else None,
         "rss_mib": None,
@@ -77,7 +82,7 @@ def _entry(verdict: Verdict, user: str | None, snapshot: Snapshot) -> Entry:
     }
 
 
-def _clean(text: str) -> str:
+def clean(text: str) -> str:
     """Bytes that are not UTF-8 arrive as lone surrogates, which strict JSON readers refuse."""
     return decode(text.encode("utf-8", "surrogateescape"))
 
@@ -93,7 +98,7 @@ def _add_details(entries: list[Entry]) -> None:
             process = psutil.Process(entry["pid"])
             details = {
                 "rss_mib": round(process.memory_info().rss / (1 << 20), 1),
-                "command": _clean(" ".join(process.cmdline())[:MOST_COMMAND_CHARS]),
+                "command": clean(" ".join(process.cmdline())[:MOST_COMMAND_CHARS]),
             }
             if proc.is_alive(entry["pid"], entry["start"]):
                 entry.update(details)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuleash.node import state, trust
-from gpuleash.node.gpus import gpu_numbers
+from gpuleash.model import gpu_numbers
 
 MOST_BYTES = 1 << 20
 OPENING = "# HELP gpuleash_"

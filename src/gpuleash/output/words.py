@@ -1,57 +1,39 @@
-"""The one line on a step's stderr. The shim passes a hook's stdout on to it."""
+"""The log's values, in words for people."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Sequence
+ENDED, FINISHED, WOULD_END, LEFT = "ended", "finished", "would-end", "left"
+VERBS = {ENDED: "ended", FINISHED: "let finish", WOULD_END: "would end", LEFT: "could not yet end"}
 
-from gpuleash.node.claims import Claims
-from gpuleash.node.gpus import label
-from gpuleash.rule.decide import Verdict
-from gpuleash.text import processes
-
-TOLD = "told"
-HOW_TO_KEEP = "To keep them until the job ends, use --gpuleash=job."
-
-
-def tell(verdicts: Sequence[Verdict], claims: Claims, task: int | None, seconds_left: float | None = None) -> None:
-    """With `seconds_left`, they are not all gone, and the step cannot wait for them."""
-    verdicts = [verdict for verdict in verdicts if claims.take(verdict.process.key, TOLD)]
-    if not verdicts or not (step := verdicts[0].step):
-        return
-    count, name = processes(len(verdicts)), f"step {step.job}.{step.name}"
-    devices = frozenset().union(*(verdict.process.devices for verdict in verdicts))
-    where = f" ({label(devices)})" if devices else ""
-    if verdicts[0].reason == "hidden-task":
-        line = (
-            f"ended {count} of {name} that Slurm's signals could not reach{where}. "
-            "Slurm cannot see a process with a space in its name: rename the script."
-        )
-    elif verdicts[0].reason == "task-crashed":
-        line = (
-            f"ended {count} that task {task} on {step.node} of {name} left behind when it failed{where}. {HOW_TO_KEEP}"
-        )
-    elif seconds_left is None:
-        line = f"ended {count} that {name} left behind{where}. {HOW_TO_KEEP}"
-    else:
-        line = (
-            f"{count} that {name} left behind{where} will be ended, "
-            f"after up to {max(1, round(seconds_left))} s more to finish. {HOW_TO_KEEP}"
-        )
-    _say(line)
+# The keys are part of the log's format.
+REASONS = {
+    "system": "it is PID 1, or Slurm's or gpuleash's own",
+    "exempt": "it is exempt in the settings",
+    "maybe-exempt": "its program or its user's name cannot be read, and it may be exempt",
+    "mps-server": "it is an MPS server that a system daemon runs for its user",
+    "step-live": "its step is running",
+    "dead-rank-worker": "its rank is dead, and its step runs on. To free it: `gpuleash reap --orphans` in the job",
+    "orphan": "its parent is gone, and its step runs on. If it is of no use: `gpuleash reap --orphans` in the job",
+    "kept-for-job": "it belongs to its job, which is not known to be over",
+    "job-not-over": "its job is not known to be over",
+    "adopted": "a job that its user had here when it began is not over",
+    "has-client": "running work of its user is connected to it, or to a daemon that it is part of",
+    "on-jobs-gpu": "it is, or runs, work on a GPU of a running job of its user",
+    "runs-for-job": "it is, or runs, work with the environment of a running job of its user",
+    "shared-terminal": "it is, or runs, a pane of tmux or screen that a running job of its user may have opened",
+    "no-gpu": "it holds no GPU and supervises no holder",
+    "task-crashed": "its task died abnormally",
+    "dead-rank": "its rank is dead, and it is a dead end",
+    "hidden-task": "Slurm sent its step SIGKILL, and linuxproc cannot see it",
+    "step-over": "its step is over",
+    "job-over": "its job is over",
+    "adopted-job-over": "every job that its user had here when it began is over, and Unowned=adopt",
+    "user-asked": "it is an orphan, and its user ran `gpuleash reap --orphans`",
+    "unowned": "no job is known to have started it",
+    "user-has-no-job": "no job started it, its user has no job on this node, and Unowned=reap",
+    "unreadable": "it cannot be read",
+}
 
 
-def warn_of_job_end(verdicts: Sequence[Verdict], grace: float) -> None:
-    """A batch script's leftovers are ended by the Epilog, when the job's output is closed."""
-    if holders := [v for v in verdicts if v.reason == "kept-for-job" and v.process.devices]:
-        devices = frozenset().union(*(verdict.process.devices for verdict in holders))
-        _say(
-            f"{processes(len(holders))} that the script of job {holders[0].job} left behind ({label(devices)}) "
-            f"will be ended with the job, after up to {grace:g} s to finish. For longer, make the script wait for them."
-        )
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # The step may be gone.
-        os.write(1, f"gpuleash: {line}\n".encode())
+def owner_name(job: int | None, step: str | None) -> str:
+    return f"step {job}.{step}" if step else f"job {job}" if job else "no job"

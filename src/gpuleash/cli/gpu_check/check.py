@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -11,13 +12,13 @@ from gpuleash.cli.gpu_check import inheritance
 from gpuleash.cli.gpu_check.cuda import Device, NoGpu
 from gpuleash.cli.gpu_check.gauge import Gauge
 from gpuleash.cli.gpu_check.leak import WORKERS, Leak
+from gpuleash.cli.gpu_check.signs import Signs
 from gpuleash.end import verify
-from gpuleash.node import deadline, proc
+from gpuleash.model import Process
+from gpuleash.node import deadline, meter, proc
 from gpuleash.node.claims import Claims
-from gpuleash.node.examine import examine
-from gpuleash.node.gpus import Devices
+from gpuleash.node.examine import Examiner
 from gpuleash.node.nvml import MIB, Gpu
-from gpuleash.node.proc import Process
 from gpuleash.text import printable
 
 SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.
@@ -44,9 +45,13 @@ def run(ordinal: int, mib: int, seconds: float) -> None:
             device = _choose(leak, ordinal)
             gauge.follow(device.uuid)
             _introduce(device, gauge, nvml_seconds)
-            _make_leak(leak, gauge, mib, seconds)
+            signs = Signs()
+            _make_leak(leak, gauge, signs, mib, seconds)
             orphaned = _read_and_show("Rank killed", gauge, leak)
-            holders = _find(leak, seconds)
+            holders = _find(leak)
+            signs.of_nvml(orphaned, [pid for pid, _ in leak.workers], _examine([gauge.pid]))
+            _show("Signs for rank", *signs.lines)
+            _show("ReapAt=rank", signs.verdict())
             leaked = gauge.pinned_mib(orphaned) if orphaned else 0
             _end_and_verify(leak, gauge, holders, mib, seconds)
     if gauge.problem:
@@ -86,7 +91,7 @@ def _introduce(device: Device, gauge: Gauge, nvml_seconds: float) -> None:
     _show("Before", *_figures(gauge.idle, None))
 
 
-def _make_leak(leak: Leak, gauge: Gauge, mib: int, seconds: float) -> None:
+def _make_leak(leak: Leak, gauge: Gauge, signs: Signs, mib: int, seconds: float) -> None:
     leak.fill(mib * MIB)
     leak.fork_workers()
     rank, workers = leak.rank[0], [pid for pid, _ in leak.workers]
@@ -95,6 +100,7 @@ def _make_leak(leak: Leak, gauge: Gauge, mib: int, seconds: float) -> None:
         _show(f"{whose}'s fds", *_read_of(pid, inheritance.fds, seconds))
         _show(f"{whose}'s maps", *_read_of(pid, inheritance.mappings, seconds))
     _read_and_show("Rank alive", gauge, leak)
+    signs.of_living(_examine([rank]), _examine(workers))
     leak.crash()
     time.sleep(SETTLE_SECONDS)
 
@@ -115,7 +121,7 @@ def _read_and_show(topic: str, gauge: Gauge, leak: Leak) -> Gpu | None:
 
 def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
     roles = {leak.rank[0]: "the rank"} | {pid: "a worker" for pid, _ in leak.workers} if leak else {}
-    dead = verify.dead_pids(gpu)
+    dead = meter.dead_pids(gpu)
     blamed = [
         f"NVML blames pid {pid} ({roles.get(pid, 'not ours')}, {'dead' if pid in dead else 'running'})"
         + (f" for {mib} MiB" if mib is not None else "")
@@ -124,12 +130,13 @@ def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
     return [f"{gpu.used_mib} MiB in use", *(blamed or ["NVML blames nobody"])]
 
 
-def _find(leak: Leak, seconds: float) -> list[Process]:
+def _examine(pids: list[int]) -> list[Process]:
+    return list(Examiner().examine(filter(None, (proc.process(pid, proc.mark_of(pid) or 0) for pid in pids))).values())
+
+
+def _find(leak: Leak) -> list[Process]:
     """With the sweep's own code."""
-    devices = Devices()
-    workers = [worker for pid, _ in leak.workers if (worker := proc.process(pid))]
-    for worker in deadline.each(lambda worker: examine(worker, devices, environ=False), workers, seconds):
-        worker.unseen = "reading it hangs"
+    workers = _examine([pid for pid, _ in leak.workers])
     holders = [worker for worker in workers if worker.key in leak.workers and worker.devices]
     _show("gpuleash finds", *(f"pid {p.pid} holding {_listed(sorted(p.devices))}" for p in holders))
     if len(holders) < len(leak.workers):
@@ -139,9 +146,11 @@ def _find(leak: Leak, seconds: float) -> list[Process]:
 
 
 def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
-    verifier = verify.Verifier(Claims(shared=False), lambda notice: _show("A sweep would log", notice))
-    with contextlib.closing(verifier):
-        verifier.note_before([] if gauge.problem else holders)
+    claims, notice = Claims(shared=False), functools.partial(_show, "A sweep would log")
+    with contextlib.closing(meter.Meter(claims, notice)) as session:
+        verifier = verify.Verifier(session, claims, notice)
+        if not gauge.problem and session.first():
+            verifier.note_before(0, holders)
         began = time.monotonic()
         if left := leak.end_workers():
             raise Failed(f"these workers have outlived SIGKILL by {seconds:g} s: {_listed(left)}")
@@ -153,7 +162,7 @@ def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, 
             time.sleep(POLL_SECONDS)
         if gpu:
             _show("Released", f"{time.monotonic() - began:.2f} s after SIGTERM", *_figures(gpu, leak))
-            for release in verifier.after([], 0):
+            for release in verifier.releases(0, 0):
                 if release.gpu == gpu.minor and release.released is not None:
                     verdict = "released" if release.released else f"{release.remaining_mib} MiB not released"
                     _show("A sweep would log", f"{release.reclaimed_mib} MiB reclaimed, {verdict}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from gpuleash.end import verify
+from gpuleash.node import meter
 from gpuleash.node.nvml import Gpu, Nvml, Unavailable
 
 
@@ -14,6 +14,7 @@ class Gauge:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._session = Nvml()
+        self.pid = self._session.pid
         self._at_first: list[Gpu] = []
         self.idle = Gpu(None)
         self.problem = ""
@@ -32,7 +33,7 @@ class Gauge:
 
     def pinned_mib(self, gpu: Gpu) -> int:
         """What no running process accounts for, so that others may use the GPU meanwhile."""
-        return (verify.unexplained_mib(gpu) or 0) - (verify.unexplained_mib(self.idle) or 0)
+        return (meter.unexplained_mib(gpu) or 0) - (meter.unexplained_mib(self.idle) or 0)
 
     def close(self) -> None:
         self._session.close()

@@ -11,16 +11,19 @@ from typing import Any
 
 from gpuleash.cli.gpu_check.cuda import CudaError, Device, Driver, NoGpu
 from gpuleash.end import signals
-from gpuleash.end.loop import MOMENT_SECONDS, Ending, Sight, Target
+from gpuleash.end.loop import Ending
+from gpuleash.model import DESCENT, END, Key, Process, Snapshot, Verdict
+from gpuleash.moments import RUN, Moment
 from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
+from gpuleash.node.claims import Claims
+from gpuleash.node.examine import Examiner
+from gpuleash.settings import Settings
 
 WORKERS = 3
 WATCH_SECONDS = 0.2
 POLL_SECONDS = 0.005
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-Key = tuple[int, int]  # Pid and start time.
 
 
 def _key(pid: int) -> Key:
@@ -60,16 +63,26 @@ class Leak:
 
     def end_workers(self) -> list[int]:
         """With the sweep's own code. Returns the pids that outlived SIGKILL."""
-        now = proc.now()
-        # Naming a device makes `Ending` wait as long as a GPU may need.
-        targets = [Target(pid, start, 1, now, devices=frozenset({"nvidiactl"})) for pid, start in self.workers]
-
-        def find() -> Sight:
-            return Sight([target for target in targets if proc.is_alive(*target.key)])
-
-        left = Ending(self._seconds).run(find, self._seconds + 2 * MOMENT_SECONDS)
-        self.workers = []
-        return [target.pid for target in left]
+        claims, examiner, began = Claims(shared=False), Examiner(), proc.now()
+        ending, chosen = Ending(claims), Settings(grace_seconds=0.0, kill_wait_seconds=self._seconds)
+        while True:
+            listed = filter(None, (proc.process(pid, proc.mark_of(pid) or 0) for pid, _ in self.workers))
+            found = {pid: p for pid, p in examiner.examine(listed).items() if p.key in self.workers}
+            snapshot = Snapshot(
+                now=proc.now(), moment=Moment(kind=RUN, time=began), settings=chosen, suspects=found, tree=found,
+                traces=examiner.traces, claims=dict(claims.known),
+            )  # fmt: skip
+            # With a stake, it is waited for as long as a GPU may need.
+            doomed = Verdict(
+                process=Process(pid=0, ppid=0, uid=0, name=""), action=END, evidence=DESCENT, reason="gpu-check",
+                settings=chosen, since=began, stake=frozenset({"nvidiactl"}),
+            )  # fmt: skip
+            orders = ending.plan([doomed.but(process=process) for process in found.values()], snapshot)
+            ending.signal(ending.due(orders, snapshot), snapshot)
+            if not ending.worth_waiting_for(orders, snapshot.now):
+                self.workers = []
+                return list(found)
+            time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
         self._child.close()

@@ -6,10 +6,16 @@ import os
 import shlex
 from pathlib import Path
 
+from gpuleash.node import state
+
 GUARDS = {
     "prolog": """\
 #!/bin/sh
-# gpuleash's Prolog.
+# gpuleash's Prolog. On a node that the last hook found clean, a job with no GPU has nothing to wait for.
+if [ "${{SLURM_SCRIPT_CONTEXT-}}${{SLURM_JOB_GPUS-}}${{SPANK_GPULEASH-}}" = prolog_slurmd ] && [ -e {quiet} ]; then
+    true >{root}/prolog.ran
+    exit 0
+fi
 {run}
 status=$?
 # Slurm drains the node when a Prolog fails. Only a proven survivor on the job's GPU (3) may do that.
@@ -35,4 +41,5 @@ exec {run}
 
 def text(name: str, python: str, code: Path) -> bytes:
     """slurmd sets no PATH, so every path is whole."""
-    return os.fsencode(GUARDS[name].format(run=f'{shlex.join([python, "-IS", f"{code}/{name}.py"])} "$@"'))
+    run = shlex.join([python, "-IS", f"{code}/{name}.py"])
+    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', quiet=state.QUIET, root=state.ROOT))

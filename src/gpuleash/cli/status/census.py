@@ -11,15 +11,19 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuleash import moments, settings
+from gpuleash import moments, rule, settings
 from gpuleash.cli import by_hand
-from gpuleash.end import verify
-from gpuleash.node import nvml
-from gpuleash.node.gpus import Devices, gpu_numbers
-from gpuleash.observe.judge import Judge
+from gpuleash.end import drain
+from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Snapshot, gpu_numbers
+from gpuleash.node import meter, nvml, proc
+from gpuleash.node.deadline import Caller
+from gpuleash.node.gpus import Devices
+from gpuleash.node.slurm import ControllerError
+from gpuleash.observe.inquiry import Inquiry
 from gpuleash.observe.observer import Observer
-from gpuleash.output.describe import Entry, describe
-from gpuleash.rule.decide import CANNOT_SEE, END, REPORT, SPARE
+from gpuleash.output import stock
+from gpuleash.output.describe import Entry, describe, user_name
+from gpuleash.sweep import Sweep
 from gpuleash.text import processes
 
 VERSION = 1
@@ -32,42 +36,61 @@ Document = dict[str, Any]
 def take() -> Document:
     """Raises SettingsError."""
     notices: list[str] = []
-    chosen = _settings(notices)
-    observer = by_hand.observe(moments.STATUS, chosen, dry_run=True)
+    moment = by_hand.moment(moments.STATUS, dry_run=True)
+    chosen = _settings(moment.node, notices)
+    observer = Observer(moment, chosen)
+    sweep = Sweep(observer, Caller())
+    snapshot = sweep.survey.look()
     # NVML's child holds the GPUs, so it starts after the scan. It answers while the controller does.
     with contextlib.closing(nvml.Nvml()) as session:
         deadline = time.monotonic() + NVML_SECONDS
-        verdicts = Judge(observer, notices.append).first_verdicts()
-        entries = describe([v for v in verdicts if v.process.devices or v.process.unseen], observer.snapshot)
+        snapshot = sweep.inquire(snapshot)
+        drained = _drain(sweep.survey.inquiry, snapshot)
         try:
             readings, nvml_problem = session.read(deadline - time.monotonic()), None
         except nvml.Unavailable as error:
             readings, nvml_problem = [], str(error)
+    snapshot = snapshot.but(blamed=frozenset(pid for gpu in readings for pid, _ in gpu.blamed))
+    verdicts = [
+        v for v in rule.decide(snapshot) if v.process.devices or v.process.unseen or (v.stake and v.process.exiting)
+    ]
+    verdicts = [verdict for verdict in verdicts if verdict.process.pid != session.pid]
+    entries, taken = describe(verdicts, snapshot), stock.trespasses(verdicts, snapshot, readings)
+    for verdict, entry in zip(verdicts, entries):
+        killed, devices = snapshot.claim(verdict.process, KILL), verdict.process.devices or verdict.stake
+        entry.update(devices=sorted(devices), gpus=gpu_numbers(devices), taken=taken.get(verdict.process.key, ()))
+        entry.update(killed=killed and round(snapshot.now - killed.time), mode=verdict.settings.mode)
+    notices += [event["message"] for event in sweep.journal.events]
     holders = [entry for entry in entries if entry["devices"]]
     unseen = [entry for entry in entries if not entry["devices"]]
     gaps = _gaps(observer)
-    notices += [*gaps, *observer.snapshot.records.problems]
+    notices += [*gaps, *snapshot.records.problems]
     notices += [f"NVML cannot read one GPU: {gpu.problem}" for gpu in readings if gpu.minor is None]
     by_minor = {gpu.minor: gpu for gpu in readings if gpu.minor is not None}
-    numbers = {*by_minor, *gpu_numbers(set(Devices().files)), *(gpu for entry in holders for gpu in entry["gpus"])}
+    numbers = {
+        *by_minor,
+        *gpu_numbers(set(Devices(chosen.devices).files)),
+        *(gpu for entry in holders for gpu in entry["gpus"]),
+    }
     return {
         "version": VERSION,
-        "node": observer.snapshot.moment.node,
+        "node": moment.node,
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "mode": chosen.mode,
         "complete": not (unseen or gaps),
         "leftovers": sum(entry["action"] == END for entry in holders),
         "nvml_problem": nvml_problem,
-        "gpus": [_gpu(by_minor.get(number) or nvml.Gpu(number), holders) for number in sorted(numbers)],
+        "drain": drained,
+        "gpus": [_gpu(by_minor.get(number) or nvml.Gpu(number), holders, snapshot) for number in sorted(numbers)],
         "other_holders": _holder_groups(entry for entry in holders if not entry["gpus"]),
         "unseen": [_unseen_group(group) for group in _alike(unseen, "uid", "job", "step")],
         "notices": notices,
     }
 
 
-def _settings(notices: list[str]) -> settings.Settings:
+def _settings(node: str, notices: list[str]) -> settings.Settings:
     try:
-        return settings.load()
+        return settings.load(node=node)
     except settings.SettingsError:
         with contextlib.suppress(OSError):
             try:
@@ -76,6 +99,15 @@ def _settings(notices: list[str]) -> settings.Settings:
                 notices.append(f"{settings.PATH} cannot be read, so the verdicts are by the default settings")
                 return settings.Settings()
         raise
+
+
+def _drain(inquiry: Inquiry, snapshot: Snapshot) -> Document | None:
+    """The reason that the node is out of service, if it is."""
+    with contextlib.suppress(ControllerError):
+        state = inquiry.controller.node(snapshot.moment.node) if snapshot.site.conf and not inquiry.failed else None
+        if state and state.flags & drain.OUT_OF_SERVICE:
+            return {"reason": state.reason, "by_gpuleash": state.reason.startswith(drain.PREFIX)}
+    return None
 
 
 def _gaps(observer: Observer) -> list[str]:
@@ -90,21 +122,27 @@ def _gaps(observer: Observer) -> list[str]:
     return gaps
 
 
-def _gpu(gpu: nvml.Gpu, holders: list[Entry]) -> Document:
-    dead = verify.dead_pids(gpu)
-    missing = False if os.access("/proc/1/stat", os.R_OK) else None  # With hidepid=, it may only be hidden.
+def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot) -> Document:
+    dead = meter.dead_pids(gpu)
+    own = [entry for entry in holders if gpu.minor in entry["gpus"]]
+    # With hidepid= it may only be hidden. In a container it may be the host's, unless a leftover explains it.
+    is_local = proc.has_host_pids() or any(entry["reason"] != "step-live" and entry["job"] for entry in own)
+    missing = False if is_local and os.access("/proc/1/stat", os.R_OK) else None
+    owners = [job for job in snapshot.running.values() if gpu.minor in (snapshot.site.gpus(job.gpus) or ())]
     return {
         "gpu": gpu.minor,
+        "index": gpu.smi_index,
+        "allocated": [{"job": job.job, "uid": job.uid, "user": user_name(job.uid, snapshot)} for job in owners],
         "uuid": gpu.uuid or None,
         "name": gpu.name or None,
         "used_mib": gpu.used_mib,
         "total_mib": gpu.total_mib,
-        "unexplained_mib": verify.unexplained_mib(gpu),
+        "unexplained_mib": meter.unexplained_mib(gpu),
         "mig": gpu.mig,
         "unified": gpu.unified,
         "problem": gpu.problem or None,
         "blamed": [{"pid": pid, "mib": mib, "alive": missing if pid in dead else True} for pid, mib in gpu.blamed],
-        "holders": _holder_groups(entry for entry in holders if gpu.minor in entry["gpus"]),
+        "holders": _holder_groups(own, gpu.minor),
     }
 
 
@@ -116,9 +154,12 @@ def _alike(entries: Iterable[Entry], *keys: str) -> list[list[Entry]]:
     return list(groups.values())
 
 
-def _holder_groups(entries: Iterable[Entry]) -> list[Document]:
+def _holder_groups(entries: Iterable[Entry], gpu: int | None = None) -> list[Document]:
     """By program and not by name, because workers often number themselves."""
-    groups = _alike(entries, "action", "reason", "uid", "job", "step", "program")
+    entries = [
+        entry | {"trespassing": gpu in entry["taken"], "survivor": entry["killed"] is not None} for entry in entries
+    ]
+    groups = _alike(entries, "action", "reason", "uid", "job", "step", "program", "trespassing", "survivor")
     return [_holder_group(group) for group in sorted(groups, key=lambda group: WORST_FIRST.index(group[0]["action"]))]
 
 
@@ -130,7 +171,8 @@ def _holder_group(group: list[Entry]) -> Document:
         "rss_mib": round(sum(sizes), 1) if sizes else None,
         "devices": sorted({device for entry in group for device in entry["devices"]}),
         "verdict": first["action"],
-        **{key: first[key] for key in ("row", "reason", "why")},
+        **{key: first[key] for key in ("row", "reason", "why", "jobs", "mode", "trespassing")},
+        "sigkill_seconds_ago": first["killed"],
     }
 
 

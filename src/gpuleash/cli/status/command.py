@@ -17,12 +17,12 @@ from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
 from gpuleash.cli.status import census
 from gpuleash.cli.status.census import Document
 from gpuleash.end import verify
+from gpuleash.model import CANNOT_SEE, END, REPORT, is_ordinary
 from gpuleash.node import accounts
 from gpuleash.node.child import Child, NoAnswer
 from gpuleash.output import tables
-from gpuleash.output.events import owner_name
 from gpuleash.output.tables import Styled
-from gpuleash.rule.decide import CANNOT_SEE, END, REPORT
+from gpuleash.output.words import owner_name
 from gpuleash.text import processes
 
 EXAMPLES = """\
@@ -72,7 +72,9 @@ def _take(question: None) -> Document | str:
 def _show(document: Document) -> None:
     for gpu in document["gpus"]:
         nobody = "no holder" if document["complete"] else "no holder seen"
-        facts = filter(None, [gpu["name"], _memory(gpu), None if gpu["holders"] else nobody])
+        facts = filter(
+            None, [gpu["name"], _index(gpu), _memory(gpu), _allocation(gpu), None if gpu["holders"] else nobody]
+        )
         tables.say(
             Styled(f"GPU {gpu['gpu']}", "bold"), *(f"{',' if n else ':'} {fact}" for n, fact in enumerate(facts))
         )
@@ -91,6 +93,15 @@ def _show(document: Document) -> None:
         tables.say(note)
 
 
+def _index(gpu: Document) -> str | None:
+    return None if gpu["index"] is None else f"nvidia-smi's {gpu['index']}"
+
+
+def _allocation(gpu: Document) -> str | None:
+    jobs = [f"job {job['job']} ({job['user'] or job['uid']})" for job in gpu["allocated"]]
+    return f"allocated to {' and '.join(jobs)}" if jobs else None
+
+
 def _memory(gpu: Document) -> str | None:
     if gpu["used_mib"] is not None:
         return f"{gpu['used_mib']} of {gpu['total_mib']} MiB in use{' (MIG)' * gpu['mig']}"
@@ -102,7 +113,7 @@ def _holders(groups: list[Document]) -> None:
         [
             *(group["pid"], group["count"], group["name"], group["user"] or group["uid"], group["job"], group["step"]),
             *(tables.duration(group["age_seconds"]), tables.size(group["rss_mib"])),
-            *(Styled(group["verdict"], STYLES.get(group["verdict"], "")), group["why"]),
+            *(Styled(group["verdict"], STYLES.get(group["verdict"], "")), _why(group)),
         ]
         for group in groups
     ]
@@ -110,13 +121,19 @@ def _holders(groups: list[Document]) -> None:
         tables.table(HEADINGS, rows, right=("PID", "COUNT", "AGE", "RAM"), indent=2)
 
 
+def _why(group: Document) -> str:
+    return str(group["why"]) + f" (job {', '.join(map(str, group['jobs']))})" * bool(group["jobs"])
+
+
 def _remarks(gpu: Document, document: Document) -> Iterator[str]:
-    """Where NVML's word, which is what nvidia-smi shows, differs from the rows."""
+    """Trespassers, and where NVML's word, which is what nvidia-smi shows, differs from the rows."""
+    for job in dict.fromkeys(group["job"] for group in gpu["holders"] if group["trespassing"]):
+        yield f"Job {job} is on this GPU, and was not given it. gpuleash never ends a process for that."
     for blamed in gpu["blamed"]:
         pid = blamed["pid"]
         blames = f"NVML blames pid {pid}" + (f" for {blamed['mib']} MiB" if blamed["mib"] is not None else "")
         if blamed["alive"] is None:
-            yield f"{blames}. It is dead, or hidden from this user."
+            yield f"{blames}. It may be dead, or hidden from this user or this container."
         elif not blamed["alive"]:
             yield f"{blames}, but it is dead." + " The real holders are above." * bool(gpu["holders"])
         elif unseen := next((group for group in document["unseen"] if pid in group["pids"]), None):
@@ -124,7 +141,7 @@ def _remarks(gpu: Document, document: Document) -> Iterator[str]:
         elif not any(pid in group["pids"] for group in gpu["holders"]):
             yield f"{blames}, but the process that has that pid now was not seen to hold this GPU."
     # A daemon such as nvidia-persistenced holds every GPU, and explains no memory.
-    users = any(group["job"] or accounts.is_ordinary(group["uid"], accounts.uid_min()) for group in gpu["holders"])
+    users = any(group["job"] or is_ordinary(group["uid"], accounts.uid_min()) for group in gpu["holders"])
     if not users and (gpu["unexplained_mib"] or 0) > verify.TOLERANCE_MIB:
         yield f"{gpu['unexplained_mib']} MiB are in use, and no job or user was seen to hold them."
 
@@ -135,13 +152,26 @@ def _whose(group: Document) -> str:
 
 
 def _notes(document: Document) -> Iterator[str]:
-    if document["leftovers"]:
+    groups = [*(group for gpu in document["gpus"] for group in gpu["holders"]), *document["other_holders"]]
+    survivors = {group["pid"]: group for group in groups if group["sigkill_seconds_ago"] is not None}
+    for pid, group in survivors.items():
+        age = tables.duration(group["sigkill_seconds_ago"])
+        yield f"Pid {pid} {_whose(group)} got SIGKILL {age} ago, and is still there."
+    if drain := document["drain"]:
+        yield f"The node is out of service: {drain['reason']}"
+    if survivors:
+        yield "No signal can end it: it is stuck in the kernel, most often in the GPU's driver or on a dead mount."
+        yield f"See `dmesg` and /proc/{min(survivors)}/stack. Mend that, or reboot."
+    if drain and drain["by_gpuleash"]:
+        yield f"`gpuleash health` lifts the drain{' once it has gone' if survivors else ', as the holder has gone'}."
+    leftovers = [group for group in groups if group["verdict"] == END and group["pid"] not in survivors]
+    if leftovers:
         advice = "`gpuleash reap` ends them."
-        if document["mode"] != "enforce":
-            advice = f"With Mode={document['mode']} in {settings.PATH}, nothing ends them."
+        if all(group["mode"] != "enforce" for group in leftovers):
+            advice = f"With Mode={leftovers[0]['mode']} in {settings.PATH}, nothing ends them."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
-        yield f"Mode={document['mode']} in {settings.PATH}, so nothing is ever ended."
+        yield f"Mode={document['mode']} in {settings.PATH}, so nothing is ended."
     if document["nvml_problem"]:
         yield f"GPU memory is unknown: {document['nvml_problem']}."
     unseen = sorted(document["unseen"], key=lambda group: not group["job"])

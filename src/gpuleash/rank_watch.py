@@ -1,0 +1,53 @@
+"""`ReapAt=rank`: for as long as a step runs, start a sweep whenever a fork of its tasks is orphaned."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Callable
+
+from gpuleash.model import TASK_BITS
+from gpuleash.moments import Moment
+from gpuleash.node import proc, state
+
+POLL_SECONDS = 0.1
+MOST_CPU_SHARE = 0.003  # Beside thousands of orphans, it looks less often.
+AGAIN_SECONDS = 30.0  # A worker that was still busy may have become a dead end.
+
+
+def watch(moment: Moment, sweep: Callable[[Moment], object]) -> None:
+    step = state.load(only_job=moment.job).steps.get(moment.step or 0)
+    if not step or not (stepd := proc.process(step.stepd[0])):
+        return
+    closed = select.poll()
+    closed.register(1, 0)  # slurmstepd has the other end of stdout.
+    listed, known = b"", set[int]()
+    workers, swept, pause = set[int](), 0.0, POLL_SECONDS
+    while not closed.poll(pause * 1000):
+        began, new = time.process_time(), set[int]()
+        # slurmstepd is an orphan itself, so its parent is who adopts the step's.
+        if (text := _children(stepd.ppid)) != listed:
+            listed, orphans = text, set(map(int, text.split()))
+            new = {pid for pid in orphans - known if _is_worker(pid, step.id)}
+            known, workers = orphans, (workers & orphans) | new
+        pause = min(max(POLL_SECONDS, (time.process_time() - began) / MOST_CPU_SHARE), 1.0)
+        if new or (workers and proc.now() > swept + AGAIN_SECONDS):
+            swept = proc.now()
+            sweep(moment.but(time=swept))
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    continue
+
+
+def _children(pid: int) -> bytes:
+    threads = os.listdir(f"/proc/{pid}/task")
+    return b"".join(proc.read(f"/proc/{pid}/task/{thread}/children", whole=True) or b"" for thread in threads)
+
+
+def _is_worker(pid: int, step: int) -> bool:
+    if (proc.mark_of(pid) or 0) >> TASK_BITS != step:
+        return False
+    found = proc.stat(pid)
+    return found is not None and bool(found.flags & proc.PF_FORKNOEXEC) and not found.dead
