@@ -1,10 +1,14 @@
-"""The checks of `gpuleash doctor`. Each takes a `Patient` and yields findings, and none changes anything."""
+"""The checks of `gpuleash doctor`. Each takes a `Patient` and yields findings, and only the proof changes anything."""
 
 from __future__ import annotations
 
+import os
 import shlex
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from gpuleash.output import tables
 
 OK, WARNING, ERROR = "ok", "warning", "error"
 RECONFIGURE = "then run `scontrol reconfigure`"
@@ -31,6 +35,17 @@ def warning(message: str, fix: str) -> Finding:
 def error(message: str, fix: str) -> Finding:
     """Leaks would stay, a job or a node would suffer, or a user could run code as root."""
     return Finding(ERROR, message, fix)
+
+
+def ago(moment: float) -> str:
+    """`moment` is in Unix time."""
+    return f"{tables.duration(max(0, int(time.time() - moment)))} ago"
+
+
+def is_full(directory: str) -> bool:
+    """Of blocks or of inodes. A filesystem with no limit counts none at all."""
+    disk = os.statvfs(directory)
+    return bool((disk.f_blocks and not disk.f_bfree) or (disk.f_files and not disk.f_ffree))
 
 
 def tighten(path: str) -> str:

@@ -2,27 +2,35 @@
 
 It finds the installation from Slurm's files, and follows their Include lines and the site's own scripts.
 It takes slurm.conf from SLURM_CONF, from the running slurmd, or from the usual places, a configless node's too.
-Run it on a compute node, after each upgrade of Slurm. It changes nothing.
+Run it on a compute node, after each upgrade of Slurm. Without --prove it changes nothing.
+
+--prove submits a small job to this node, which leaks one GPU holder from a step and one from its script. The shim
+has to end the first and the Epilog the second. Under Mode=audit or warn they have to log them. It leaves no job,
+process or file behind. SBATCH_PARTITION, SBATCH_ACCOUNT, SBATCH_QOS, SBATCH_RESERVATION and SBATCH_GRES apply.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import signal
+import sys
 
 from gpuleash.cli import doctor as checkup
-from gpuleash.cli.doctor import rounds
+from gpuleash.cli.doctor import proof, rounds
+from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, OK
 from gpuleash.output import tables
 from gpuleash.output.tables import Styled
 
 EXAMPLES = """\
   sudo gpuleash doctor
+  sudo gpuleash doctor --prove
   sudo gpuleash doctor --prefix /opt/gpuleash --json
 """
 EXIT_CODES = """\
   0  no errors, though there may be warnings
-  1  at least one error
+  1  at least one error, or --prove did not see the leak go
   2  bad arguments or a bad settings file
 """
 JSON_VERSION = 1
@@ -31,11 +39,13 @@ STYLES = {checkup.OK: "green", checkup.WARNING: "yellow", checkup.ERROR: "bold r
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prefix", metavar="DIR", help="check this installation, even if Slurm's files lead to none")
+    parser.add_argument("--prove", action="store_true", help="also submit a job that leaks, and watch the leak go")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def main(args: argparse.Namespace) -> int:
-    by_check = rounds.run(args.prefix)
+    proved = {"proof": _prove(args.prefix)} if args.prove else {}  # First, so that the checks see what its job showed.
+    by_check = rounds.run(args.prefix) | proved
     found = [(check, finding) for check, findings in by_check.items() for finding in findings]
     errors, warnings = (sum(one.level == level for _, one in found) for level in (checkup.ERROR, checkup.WARNING))
     if args.json:
@@ -53,3 +63,12 @@ def main(args: argparse.Namespace) -> int:
     if any(finding.level == checkup.ERROR for finding in by_check[rounds.SETTINGS]):
         return BAD_INPUT
     return FAILED if errors else OK
+
+
+def _prove(prefix: str | None) -> list[checkup.Finding]:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # An exception lets the proof take its job away.
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    if sys.stderr and sys.stderr.isatty():
+        print("Submitting a job that leaks, and waiting for the leak to go...", file=sys.stderr)
+    return list(proof.prove(Patient(prefix)))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import re
+from pathlib import Path
 
-from gpuleash.cli.doctor import RECONFIGURE, Findings, error, ok, tighten, warning
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor import RECONFIGURE, Findings, error, ok, runs, tighten, warning
+from gpuleash.cli.doctor.patient import SEVERAL_LINES_FROM, Patient
 from gpuleash.cli.install import layout, wiring
 from gpuleash.node import programs, slurmconf, trust
-
-SEVERAL_LINES_FROM = "24.05"
 
 
 def slurm(patient: Patient) -> Findings:
@@ -40,8 +39,11 @@ def hooks(patient: Patient) -> Findings:
     if not patient.conf:
         return
     for script in ("prolog", "epilog"):
-        yield from _runnable(patient, script)
+        yield from runnable(patient, script)
         yield from _wired(patient, script)
+    for script in layout.SCRIPTS:
+        yield from _displaced(patient, script)
+    yield from runs.hooks_ran(patient)
     if others := [str(prefix) for prefix in patient.prefixes if prefix != patient.prefix]:
         yield warning(
             f"Slurm's files lead to gpuleash under {', '.join(others)} as well as under {patient.prefix}",
@@ -57,7 +59,7 @@ def in_force(patient: Patient) -> Findings:
             wiring.KEYS[script]
             for script in layout.SCRIPTS
             if not _reaching(patient, patient.patterns_in_force(script), script)
-            and _reaching(patient, _used(patient, script), script)
+            and _reaching(patient, patient.patterns_used(script), script)
         ]
     except programs.ProgramError as failure:
         yield warning(
@@ -74,20 +76,14 @@ def in_force(patient: Patient) -> Findings:
         yield ok("the controller answers")
 
 
-def _used(patient: Patient, script: str) -> list[str]:
-    patterns = patient.patterns(script)
-    several = script != "health" and (patient.slurm_release or SEVERAL_LINES_FROM) >= SEVERAL_LINES_FROM
-    return patterns if several else patterns[-1:]
-
-
 def _reaching(patient: Patient, patterns: list[str], script: str) -> str | None:
     """The first pattern that leads to the script."""
-    return next((one for one in patterns if wiring.reaches([one], patient.prefix / layout.HOOKS / script)), None)
+    return next((one for one in patterns if wiring.reaches([one], patient.hook(script))), None)
 
 
-def _runnable(patient: Patient, script: str) -> Findings:
+def runnable(patient: Patient, script: str) -> Findings:
     key = wiring.KEYS[script]
-    for pattern in _used(patient, script):
+    for pattern in patient.patterns_used(script):
         if not (matches := glob.glob(pattern)):
             yield error(
                 f"{key}={pattern} matches no file, so Slurm drains the node at the next job",
@@ -102,7 +98,7 @@ def _runnable(patient: Patient, script: str) -> Findings:
 
 
 def _wired(patient: Patient, script: str) -> Findings:
-    key, patterns, path = wiring.KEYS[script], _used(patient, script), patient.prefix / layout.HOOKS / script
+    key, patterns, path = wiring.KEYS[script], patient.patterns_used(script), patient.hook(script)
     other = "epilog" if script == "prolog" else "prolog"
     sites = [found for found in wiring.scripts_reached(patterns) if found.parent.name != layout.HOOKS.name]
     calls = {found: wiring.script_text(found) for found in sites if found.name not in ("prolog.py", "epilog.py")}
@@ -132,6 +128,20 @@ def _wired(patient: Patient, script: str) -> Findings:
         elif sites and (patient.slurm_release or "") < SEVERAL_LINES_FROM:
             add = f"call {path} from {patterns[-1]}"
         yield error(f"{key} does not lead to {path}", add)
+
+
+def _displaced(patient: Patient, script: str) -> Findings:
+    """A site's own line that Slurm ignores, because gpuleash's comes after it."""
+    key, used = wiring.KEYS[script], patient.patterns_used(script)
+    if not _reaching(patient, used, script):
+        return
+    running = wiring.scripts_reached(used)
+    for pattern in patient.patterns(script):
+        if any(Path(os.path.realpath(path)) not in running for path in glob.glob(pattern)):
+            yield error(
+                f"the site's {key}={pattern} no longer runs: Slurm heeds only the last {key} line, {used[-1]}",
+                f"keep one {key} line, for a script that calls both {pattern} and {patient.hook(script)}, {RECONFIGURE}",
+            )
 
 
 def _may_call(text: str, script: str) -> bool:

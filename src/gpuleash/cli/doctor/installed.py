@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import importlib.machinery
 import os
+import stat
 from pathlib import Path
 
 from gpuleash import __version__
-from gpuleash.cli.doctor import Findings, error, ok, tighten, warning
+from gpuleash.cli.doctor import Findings, error, is_full, ok, tighten, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.install import layout
 from gpuleash.node import programs, state, trust
@@ -34,8 +35,7 @@ def installation(patient: Patient) -> Findings:
     yield ok(f"gpuleash {manifest.release} is installed under {prefix}")
     if not _weak_points(patient):  # Otherwise doctor would run a user's code as root.
         yield from _hooks_start(patient)
-    copy = prefix / manifest.code / "gpuleash"
-    if not all(_same(path, copy / path.relative_to(layout.PACKAGE)) for path in layout.PACKAGE.rglob("*.py")):
+    if not patient.hooks_are_current:
         yield warning(f"the hooks' copy of gpuleash {manifest.release} is not this command's {__version__}", again)
     for module, (package, loss) in LIBRARIES.items():
         if not importlib.machinery.PathFinder.find_spec(module, manifest.dependencies):
@@ -46,17 +46,19 @@ def ownership(patient: Patient) -> Findings:
     weak_points = _weak_points(patient)
     for weak in weak_points:
         yield error(f"a user can write to {weak}, and so run code as root through the hooks", tighten(weak))
-    for kind in ("steps", "jobs", "claims"):
-        try:
-            state.directory(kind)
-        except FileNotFoundError:
-            continue
-        except OSError as failure:
-            fix = f"chown -R root {state.ROOT} && chmod -R go-w {state.ROOT}"
-            yield error(f"the records are ignored, so marked leftovers stay: {failure}", fix)
+    root = Path(state.ROOT)
+    for path in (root, *filter(Path.is_dir, root.glob("*"))) if os.path.lexists(root) else ():
+        if not stat.S_ISDIR((info := path.lstat()).st_mode) or info.st_uid != 0 or info.st_mode & 0o022:
+            cause = f"{path} is not a directory that only root can write"
+            fix = f"chown -R root {root} && chmod -R go-w {root}"
+            yield error(f"the records are ignored, so marked leftovers stay: {cause}", fix)
             return
-    if os.statvfs(state.ROOT if os.path.isdir(state.ROOT) else "/run").f_flag & os.ST_RDONLY:
-        yield error(f"{state.ROOT} is read-only, so no task is marked", "mount a writable tmpfs there")
+    place = state.ROOT if root.is_dir() else str(root.parent)
+    if os.statvfs(place).f_flag & os.ST_RDONLY:
+        yield error(f"{root} is read-only, so no task is marked", "mount a writable tmpfs there")
+    elif is_full(place):
+        fix = f"make room. `df {place}` and `df -i {place}` show what has run out"
+        yield error(f"the filesystem of {root} is full, so no task is marked", fix)
     elif patient.manifest and not weak_points:
         yield ok("no user can write the hooks, their code or the records")
 
@@ -73,15 +75,11 @@ def _weak_points(patient: Patient) -> list[str]:
 def _hooks_start(patient: Patient) -> Findings:
     for script in layout.SCRIPTS:
         try:
-            said = programs.run([str(patient.prefix / layout.HOOKS / script), "--help"], HOOK_SECONDS, env={})
+            said = programs.run([str(patient.hook(script)), "--help"], HOOK_SECONDS, env={})
         except programs.ProgramError as failure:
             said = str(failure).splitlines()[-1]
         if not said.startswith("usage:"):
-            path = patient.prefix / layout.HOOKS / script
+            path = patient.hook(script)
             cause = said.strip() or "it does nothing" if os.access(path, os.X_OK) else "it is not executable"
             yield error(f"{path} does not start: {cause}", patient.install_command)
             return
-
-
-def _same(one: Path, other: Path) -> bool:
-    return other.is_file() and one.read_bytes() == other.read_bytes()

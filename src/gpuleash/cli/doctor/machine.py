@@ -6,14 +6,18 @@ import glob
 import importlib.util
 import os
 import re
+import resource
+from pathlib import Path
 
-from gpuleash.cli.doctor import Findings, error, ok, warning
+from gpuleash import settings
+from gpuleash.cli.doctor import Findings, decoy, error, ok, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node import nvml as library
 from gpuleash.node import proc
 from gpuleash.node.slurm import Controller, ControllerError
 
 NVML_SECONDS = 10.0
+DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dxg")
 LIMITS = ("/etc/security/limits.conf", "/etc/security/limits.d/*.conf")
 BITS = {"DAC_OVERRIDE": 1, "KILL": 5, "SETGID": 6, "SETUID": 7, "SYS_PTRACE": 19, "SYS_RESOURCE": 24}
 GRANT = "grant it in slurmd's unit (CapabilityBoundingSet=) or to its container (--cap-add {})"
@@ -33,7 +37,38 @@ def limits(patient: Patient) -> Findings:
     if patient.slurmd and hard and "SYS_RESOURCE" in _lacking(patient.slurmd):
         message = f"slurmd has a hard limit of {int(hard[1])} file locks and cannot raise it, so no task is marked"
         findings.append(error(message, "start slurmd with LimitLOCKS=infinity, or `ulimit -Hx unlimited`"))
+    if not _kernel_keeps_mark():
+        message = "the limit on file locks cannot be set or read back here, as under gVisor, so no task is marked"
+        findings.append(error(message, "run slurmd on the host's kernel, and let it call setrlimit"))
     yield from findings or [ok("no limit on file locks is in the mark's way")]
+
+
+def _kernel_keeps_mark() -> bool:
+    """Tried on this process, which ends with its check."""
+    try:
+        hard = resource.getrlimit(decoy.RLIMIT_LOCKS)[1]
+        wanted = 1 << 62 if hard == resource.RLIM_INFINITY else hard // 2
+        resource.setrlimit(decoy.RLIMIT_LOCKS, (wanted, hard))
+    except (OSError, ValueError):
+        return False
+    return proc.mark_of(os.getpid()) == wanted
+
+
+def known_devices(chosen: settings.Settings) -> list[str]:
+    paths = {path for pattern in (*DEVICES, *chosen.devices) for path in glob.glob(pattern)}
+    return sorted(path for path in paths if Path(path).is_char_device())
+
+
+def devices(patient: Patient) -> Findings:
+    if not (chosen := patient.settings):
+        return
+    if found := known_devices(chosen):
+        yield ok(f"GPU devices: {', '.join(found[:3])}" + f" and {len(found) - 3} more" * (len(found) > 3))
+    else:
+        yield warning(
+            f"no device is named {', '.join((*DEVICES, *chosen.devices))}, so no process counts as holding a GPU",
+            f"load the driver, pass the devices into the container, or name them with Devices= in {settings.PATH}",
+        )
 
 
 def capabilities(patient: Patient) -> Findings:
@@ -57,7 +92,7 @@ def capabilities(patient: Patient) -> Findings:
 
 
 def _lacking(pid: int) -> set[str]:
-    found = re.search(rb"\nCapEff:\t(\w+)", proc.read(f"/proc/{pid}/status", whole=True) or b"")
+    found = re.search(rb"\nCapEff:\t(\w+)", proc.read(f"/proc/{pid}/status") or b"")
     return {name for name, bit in BITS.items() if found and not int(found[1], 16) >> bit & 1}
 
 

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import sys
+import time
 from functools import cached_property
 from pathlib import Path
 
 from gpuleash import settings
 from gpuleash.cli.install import layout, shim
 from gpuleash.cli.install.site import Site
+from gpuleash.node import proc, programs, state
+
+SLURM_SECONDS = 5.0
+DEFAULT_KILL_WAIT = 30
+SEVERAL_LINES_FROM = "24.05"
 
 
 class Patient(Site):
@@ -33,6 +40,18 @@ class Patient(Site):
     def manifest(self) -> layout.Manifest | None:
         return layout.read_manifest(self.prefix)
 
+    def hook(self, script: str) -> Path:
+        return self.prefix / layout.HOOKS / script
+
+    @cached_property
+    def hooks_are_current(self) -> bool:
+        """Whether their copy of the package is this command's."""
+        if not self.manifest:
+            return False
+        copy = self.prefix / self.manifest.code / "gpuleash"
+        pairs = ((path, copy / path.relative_to(layout.PACKAGE)) for path in layout.PACKAGE.rglob("*.py"))
+        return all(other.is_file() and one.read_bytes() == other.read_bytes() for one, other in pairs)
+
     @property
     def install_command(self) -> str:
         return f"sudo gpuleash install --prefix {shlex.quote(str(self.prefix))}"
@@ -41,9 +60,52 @@ class Patient(Site):
     def slurm_release(self) -> str | None:
         return shim.slurm_release()
 
+    def patterns_used(self, script: str) -> list[str]:
+        """Of a key that is set several times, Slurm may heed only the last."""
+        several = script != "health" and (self.slurm_release or SEVERAL_LINES_FROM) >= SEVERAL_LINES_FROM
+        return self.patterns(script) if several else self.patterns(script)[-1:]
+
+    def seconds(self, key: str, default: int) -> int:
+        return int(self.value(key)) if self.value(key).isdecimal() else default
+
+    def ask(self, *command: str) -> str:
+        """Run one of Slurm's commands, with times in Unix time. Raises ProgramError."""
+        steering = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+        env = {key: value for key, value in self.environment.items() if not key.startswith(steering)}
+        return programs.run(command, SLURM_SECONDS, env | {"SLURM_TIME_FORMAT": "%s"})
+
+    @cached_property
+    def node(self) -> str:
+        """Slurm's name for this node, which need not be the host's."""
+        if told := os.environ.get("SLURMD_NODENAME") or state.load().node:
+            return told
+        with contextlib.suppress(OSError):
+            if given := re.search(rb"\0-[bcDsvZ]*N\0?([^\0]+)", proc.read(f"/proc/{self.slurmd}/cmdline") or b""):
+                return os.fsdecode(given[1])
+        with contextlib.suppress(programs.ProgramError):
+            if self.conf and (aliases := self.ask("scontrol", "show", "aliases").split()):
+                return aliases[0]
+        return os.uname().nodename.partition(".")[0]
+
+    @cached_property
+    def slurmd_started(self) -> float | None:
+        """In Unix time."""
+        if not self.slurmd or not (found := proc.stat(self.slurmd)):
+            return None
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + found.start / os.sysconf("SC_CLK_TCK")
+
+    @property
+    def kill_wait(self) -> int:
+        with contextlib.suppress(OSError):  # The check of slurm.conf reports it.
+            return self.seconds("KillWait", DEFAULT_KILL_WAIT)
+        return DEFAULT_KILL_WAIT
+
+    def load_settings(self) -> settings.Settings:
+        return settings.load(node=self.node, least_grace=self.kill_wait)
+
     @cached_property
     def settings(self) -> settings.Settings | None:
         """None for a bad file, which one check reports."""
         with contextlib.suppress(settings.SettingsError):
-            return settings.load()
+            return self.load_settings()
         return None

@@ -21,7 +21,7 @@ def shim(patient: Patient) -> Findings:
     if not patient.shims:
         yield error(
             f"{patient.plugstack} does not list the shim, so no task is marked and no step is swept",
-            f"add `{include}` as its last line" + f", and run {patient.install_command}" * (not patient.manifest),
+            f"add `{include}` as its first line" + f", and run {patient.install_command}" * (not patient.manifest),
         )
         return
     first, *again = patient.shims
@@ -32,9 +32,13 @@ def shim(patient: Patient) -> Findings:
             f"{_place(first)} lists the shim as required, so slurmd and srun will stop working at a Slurm upgrade",
             f"replace that line with `{include}`",
         )
-    for plugin in patient.plugins[patient.plugins.index(first) :]:
+    for plugin in patient.plugins[: patient.plugins.index(first)]:
         if "pyxis" in plugin.path.name:
-            yield warning(f"{_place(plugin)} lists pyxis after the shim", f"make `{include}` the last line")
+            yield warning(
+                f"{_place(plugin)} lists pyxis before the shim. It removes a container before the shim can see what "
+                "holds a GPU there",
+                f"make `{include}` the first line of {patient.plugstack}, and list the shim nowhere else",
+            )
     hooks = next((word[6:] for word in first.arguments if word.startswith("hooks=/")), None)
     if not hooks or not os.path.isfile(f"{hooks}/epilog"):
         yield error(

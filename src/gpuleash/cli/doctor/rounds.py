@@ -28,6 +28,7 @@ CHECKS: dict[str, Check] = {
     "timeouts": choices.timeouts,
     "limits": machine.limits,
     "capabilities": machine.capabilities,
+    "devices": machine.devices,
     "nvml": machine.nvml,
     "pyslurm": machine.pyslurm,
     "health": schedule.health,
