@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import struct
 
 import pytest
@@ -59,6 +60,16 @@ LINKED = "mkdir /etc/slurm/e.d; ln -s $H/epilog /etc/slurm/e.d/50-leash; "
 UNSCHEDULED = "sed -i /^HealthCheck/d $CONF; "
 TIMER = r"""cd /etc/systemd/system 2>/dev/null || { mkdir -p /etc/systemd/system; cd $_; }; mkdir -p timers.target.wants
 printf '[Service]\nExecStart=/usr/bin/gpuleash health\n' >leash.service; echo '[Timer]' >leash.timer; """
+ENABLED = UNSCHEDULED + TIMER + "ln -s ../leash.timer timers.target.wants/; "
+CRONTAB = UNSCHEDULED + "mkdir -p /etc/cron.d; echo '*/5 * * * * root gpuleash health' >/etc/cron.d/leash; "
+NO_DEVICE = "rm /dev/nvidia* /dev/kfd; mkdir /dev/nvidia-caps; "
+VENV = "/usr/bin/python3 -m venv --without-pip /run/venv"
+
+
+def settings(*lines):
+    return f"printf '%s\\n' {shlex.join(lines)} >/etc/slurm/gpuleash.conf"
+
+
 GOOD = {
     "glob": LINKED + epilog("/etc/slurm/e.d/*"),
     "site script": site_script('"$H/epilog" || true'),
@@ -70,8 +81,23 @@ GOOD = {
         echo 'include /etc/slurm/more/%c.conf' >more.conf""",
     "plugstack elsewhere": """mkdir /etc/slurm/s.d; mv $STACK /etc/slurm/s.d/a.conf
         echo 'include s.d/*.conf' >/etc/slurm/stack; echo PlugStackConfig=/etc/slurm/stack >>$CONF""",
-    "timer": UNSCHEDULED + TIMER + "ln -s ../leash.timer timers.target.wants/",
-    "cron": UNSCHEDULED + "mkdir -p /etc/cron.d; echo '*/5 * * * * root gpuleash health' >/etc/cron.d/leash",
+    "timer": ENABLED + "mkdir -p /run/systemd/system",
+    "cron": CRONTAB + "ln -s /bin/bash /run/cron; /run/cron -c 'sleep 9999 & wait' & until pgrep -x cron; do :; done",
+    "health from a loop": UNSCHEDULED + "until [ /run/gpuleash/health.ran -nt $CONF ]; do gpuleash health; done",
+    "before pyxis": "echo optional /none/spank_pyxis.so >>$STACK",
+    "the site's line, which its last script calls": "cp /bin/true /etc/slurm/old; "
+    + site_script("/etc/slurm/old; $H/epilog")
+    + "; sed -i '1i Epilog=/etc/slurm/old' $CONF",
+    "wsl": NO_DEVICE + "mknod /dev/dxg c 1 7",
+    "named device": NO_DEVICE + "mknod /dev/accel0 c 1 7; " + settings("Devices=/dev/accel*,/dev/elsewhere*"),
+    "grace by KillWait": "sed -i s/KillWait=3/KillWait=90/ $CONF",
+    "new settings": settings("Mode=warn Drain=no ExemptUsers=@ana,ben"),
+    "on in one partition": settings("Mode=off", "PartitionName=gpu Mode=enforce"),
+    "another node's line": settings("NodeName=node[2-4] Mode=off"),
+    "log to a pod's stdout": settings("LogFile=/proc/1/fd/1"),
+    "log to a named pipe": "mkfifo -m 600 /run/log; " + settings("LogFile=/run/log"),
+    "exempt binary": settings("ExemptPrograms=/bin/sleep"),
+    "exempt copy of python": f"{VENV} --copies; " + settings("ExemptPrograms=/run/venv/bin/python"),
     "long timeout": "echo PrologEpilogTimeout=600 >>$CONF",
     "commented limit": "echo '#* hard locks 10' >>/etc/security/limits.conf",
     "audit": "echo Mode=audit >/etc/slurm/gpuleash.conf",
@@ -85,6 +111,7 @@ def test_other_good_wirings_are_green_too(healthy, case):
     assert doctor(cluster) == (0, [])
 
 
+SMALL_RUN = "mkdir -p /run/gpuleash; mount -t tmpfs -o size=64k,nr_inodes=32,mode=755 lab /run/gpuleash; "
 BAD = {
     "no epilog": ("sed -i /^Epilog=/d $CONF", "error hooks: Epilog does not lead.*add Epilog=/.*/epilog"),
     "commented call": (site_script("true # $H/epilog"), "error hooks: Epilog does not lead"),
@@ -98,16 +125,16 @@ BAD = {
     "listed twice": ("cat $P/share/gpuleash/plugstack.conf >>$STACK", "error shim: .*line 2.*second time"),
     "required": ("sed s/optional/required/ $P/share/gpuleash/plugstack.conf >$STACK", "warning shim: .*required"),
     "no hooks argument": ("echo optional $P/lib/gpuleash/*.so >$STACK", "error shim: .*no hooks="),
-    "before pyxis": ("echo optional /none/spank_pyxis.so >>$STACK", "warning shim: .*pyxis"),
+    "after pyxis": ("sed -i '1i optional /none/spank_pyxis.so' $STACK", "warning shim: .*pyxis before.*first line"),
     "shim missing": ("rm $P/lib/gpuleash/*.so", "error shim: .*is missing.*gpuleash install"),
     "shim cut short": ("truncate -s 5000 $P/lib/gpuleash/*.so", "error shim: .*damaged"),
     "noexec": ("mount -o remount,bind,noexec $P", "error shim: Slurm cannot load"),
     "closed prefix": ("chmod 700 $P", "warning shim: users cannot enter"),
     "user's hook": ("chown ana $H/prolog", "error ownership: .*/prolog.*chown root"),
-    "writable code": ("chmod o+w $P/lib/gpuleash/*/gpuleash/decide.py", "error ownership: .*decide.py"),
+    "writable code": ("chmod o+w $P/lib/gpuleash/*/gpuleash/rule/decide.py", "error ownership: .*decide.py"),
     "writable records": ("mkdir -p /run/gpuleash; chmod 777 /run/gpuleash", "error ownership: the records"),
     "no interpreter": ("sed -i s/python3/gone/ $H/epilog", "error installation: .*does not start.*not found"),
-    "old code": ("echo >>$(echo $P/lib/gpuleash/*/gpuleash/decide.py)", "warning installation: the hooks' copy"),
+    "old code": ("echo >>$(echo $P/lib/gpuleash/*/gpuleash/rule/decide.py)", "warning installation: the hooks' copy"),
     "uninstalled": ("gpuleash uninstall --prefix $P", "error installation: gpuleash is not installed under /var"),
     "pgid": ("sed -i s/linuxproc/pgid/ $CONF", "warning slurm: .*proctrack/pgid"),
     "short grace": ("echo GraceSeconds=1 >/etc/slurm/gpuleash.conf", "warning timeouts: .*KillWait=3"),
@@ -122,6 +149,29 @@ BAD = {
     "exempt script": ("echo ExemptPrograms=$H/health >/etc/slurm/gpuleash.conf", "warning settings: .*a script"),
     "no log directory": ("echo LogFile=/none/log >/etc/slurm/gpuleash.conf", "warning settings: .*mkdir -p /none"),
     "no health": (UNSCHEDULED + TIMER + "true", "warning health: nothing schedules"),
+    "timer with no systemd": (ENABLED + "true", "warning health: leash.timer .*systemd does not run"),
+    "crontab with no cron": (CRONTAB + "true", "warning health: /etc/cron.d/leash .*cron does not run"),
+    "displaced health check": ("sed -i '1i HealthCheckProgram=/bin/true' $CONF", "error hooks: .*true no longer runs"),
+    "no blocks in /run": (SMALL_RUN + "cat /dev/zero >/run/gpuleash/f || true", "error ownership: .*is full"),
+    "no inodes in /run": (SMALL_RUN + "touch /run/gpuleash/{1..99} || true", "error ownership: .*is full"),
+    "no device": (NO_DEVICE + settings("Devices=/dev/accel*"), r"warning devices: .*/dev/dxg, /dev/accel\*"),
+    "exempt venv": (
+        f"{VENV}; " + settings("ExemptPrograms=/run/venv/bin/python"),
+        "warning settings: .*leads to /usr/bin/python3.*others share.*descendants.*--copies",
+    ),
+    "exempt shell": (settings("PartitionName=gpu ExemptPrograms=/bin/sh"), "warning settings: .*others share"),
+    "unknown group": (settings("ExemptUsers=@staf"), "warning settings: .*'@staf'.*no such group"),
+    "unknown partition": (settings("PartitionName=gpus Mode=audit"), "warning settings: .*no such partition"),
+    "off on this node": (settings("NodeName=node[1-4] Mode=off"), "warning settings: Mode=off"),
+    "a partition's grace": (
+        "echo PrologEpilogTimeout=600 >>$CONF; " + settings("PartitionName=gpu GraceSeconds=900"),
+        "error timeouts: .*960 s in partition gpu",
+    ),
+    "log to the hook's stdout": (settings("LogFile=/dev/stdout"), "warning settings: .*own output.*/proc/1/fd/1"),
+    "log to a user's pipe": (
+        "mkfifo /run/log; chown ana /run/log; " + settings("LogFile=/run/log"),
+        "warning settings: a user can write to /run/log",
+    ),
     "no interval": ("sed -i /^HealthCheckInterval/d $CONF", "warning health: HealthCheckInterval is 0"),
 }
 
@@ -141,6 +191,44 @@ def test_a_second_epilog_line_hides_the_first_only_on_older_slurms(healthy):
     cluster.change("echo Epilog=/bin/true >>$CONF")
     code, findings = doctor(cluster)
     assert code == any("only the last line counts" in finding for finding in findings) == (slurm_release() < (24, 5))
+
+
+@pytest.mark.parametrize("key", ["Prolog", "Epilog"])
+def test_a_sites_line_that_ours_displaces_is_an_error_only_on_older_slurms(healthy, key):
+    cluster = healthy()
+    cluster.change(f"sed -i '1i {key}=/bin/true' $CONF")
+    code, findings = doctor(cluster)
+    assert code == any(f"{key}=/bin/true no longer runs" in one for one in findings) == (slurm_release() < (24, 5))
+
+
+NO_SETTING_LOCKS = """
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
+int main(int argc, char **argv) {
+    struct sock_filter rules[] = {
+        LOAD(nr), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_prlimit64, 0, 5),
+        LOAD(args[1]), BPF_JUMP(BPF_JMP | BPF_JEQ, RLIMIT_LOCKS, 0, 3),
+        LOAD(args[2]), BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){8, rules}) || execvp(argv[1], argv + 1);
+}
+"""
+
+
+def test_a_kernel_that_refuses_the_mark_as_gvisor_does_is_an_error(healthy):
+    cluster = healthy()
+    cluster.write("sandbox.c", NO_SETTING_LOCKS)
+    cluster.ok("cc -o sandbox sandbox.c")
+    code, (finding,) = doctor(cluster, "./sandbox gpuleash doctor")
+    assert code == 1 and re.match("error limits: .*gVisor, so no task is marked", finding)
 
 
 def test_a_shim_for_another_release_is_an_error_that_its_fix_cures(healthy):
@@ -166,8 +254,8 @@ def test_a_users_hook_is_not_run(healthy):
 def test_a_bad_settings_file_exits_2_and_the_rest_is_still_checked(healthy):
     cluster = healthy()
     cluster.change("rm $STACK; printf '\\nMode=enforse' >/etc/slurm/gpuleash.conf")
-    code, (shim, settings) = doctor(cluster)
-    assert code == 2 and "line 2" in settings and "Did you mean enforce" in settings and "shim" in shim
+    code, (shim, bad) = doctor(cluster)
+    assert code == 2 and "line 2" in bad and "Did you mean enforce" in bad and "shim" in shim
 
 
 def test_lines_that_the_controller_has_not_read_are_pointed_out(healthy):
@@ -241,3 +329,132 @@ def test_before_slurm_is_wired_it_says_which_lines_to_add(boot, product):
 def test_with_no_slurm_it_says_so(node):
     code, findings = doctor(node)
     assert code == 1 and "no slurm.conf was found" in findings[0]
+
+
+def next_second(cluster):
+    """The controller rounds down, so a job in the second of a change may have come before it."""
+    cluster.ok('now=$(date +%s); until [ "$(date +%s)" -gt "$now" ]; do sleep 0.05; done')
+
+
+def behind(healthy, script, body, slurm=()):
+    """A cluster that has had a site's script in front of one hook from its start."""
+
+    def prepare(node):
+        hook = f"{node.product.prefix}/libexec/gpuleash/{script}"
+        node.write("/etc/slurm/site", f"#!/bin/bash\n{body.format(hook)}\n", 0o755)
+
+    key = "HealthCheckProgram" if script == "health" else script.title()
+    cluster = healthy({key: "/etc/slurm/site", **dict(slurm)}, prepare=prepare)
+    next_second(cluster)
+    return cluster
+
+
+@pytest.mark.parametrize("script", ["prolog", "epilog"])
+@pytest.mark.parametrize("body", ["exit 0\n{}", "env -i {} || true"])
+@pytest.mark.parametrize("job", ["sbatch --wrap true", "srun true"])
+def test_a_hook_that_a_job_did_not_run_is_an_error(healthy, script, body, job):
+    cluster = behind(healthy, script, body)
+    assert doctor(cluster) == (0, [])
+    cluster.ok(job)
+    cluster.wait_gone()
+    code, (finding,) = doctor(cluster)
+    assert code == 1 and re.match(f"error hooks: .*job .*{script} has not run.*env -i", finding)
+
+
+def test_a_missed_epilog_shows_after_the_controller_has_forgotten_the_job(healthy):
+    cluster = behind(healthy, "epilog", "exit 0\n{}", {"MinJobAge": 2})
+    cluster.run_empty_job()
+    cluster.ok("scancel $(sbatch --parsable --hold --wrap true)")
+    until(lambda: not cluster.ok("squeue -h -t all -w node1"), "the controller to forget")
+    code, (finding,) = doctor(cluster)
+    assert code == 1 and "epilog has not run" in finding
+
+
+def test_a_hook_that_has_stopped_running_is_a_warning(healthy):
+    cluster = behind(healthy, "epilog", "[ -e /run/skip ] || {}")
+    cluster.run_empty_job()
+    assert doctor(cluster) == (0, [])
+    cluster.change("touch /run/skip")
+    for _ in range(4):
+        next_second(cluster)
+    cluster.run_empty_job()
+    code, (finding,) = doctor(cluster)
+    assert code == 0 and re.match("warning hooks: .*epilog last ran before that", finding)
+
+
+def test_hooks_that_ran_are_green_beside_jobs_that_needed_none(healthy):
+    cluster = behind(healthy, "epilog", "date >>/var/log/site; {}")
+    cluster.ok("salloc true; scancel $(sbatch --parsable --hold -w node1 --wrap true)")
+    cluster.wait_gone()
+    assert doctor(cluster) == (0, [])
+    cluster.complete("true")
+    next_second(cluster)
+    cluster.submit("hold live --attached")
+    cluster.pid("live")
+    assert doctor(cluster) == doctor(cluster, user="ben") == (0, [])
+    assert re.search(r"prolog last ran \w+ ago\n.*epilog last ran \w+ ago", cluster.ok("gpuleash doctor"))
+
+
+def test_another_nodes_jobs_are_not_held_against_the_hooks(healthy):
+    cluster = healthy(nodes=2)
+    next_second(cluster)
+    cluster.complete("true", options="-w node2")
+    assert doctor(cluster) == (0, [])
+
+
+MENDED = {
+    "script": "sed -i '/^exit/d' /etc/slurm/site",
+    "installation": "touch $H/epilog",
+    "slurmd": "true",
+}
+
+
+@pytest.mark.parametrize("case", MENDED)
+def test_jobs_from_before_a_change_or_a_restart_are_not_held_against_a_hook(healthy, case):
+    cluster = behind(healthy, "epilog", "exit 0\n{}")
+    cluster.run_empty_job()
+    assert doctor(cluster)[0] == 1
+    cluster.change(MENDED[case])
+    if case == "slurmd":
+        cluster.restart_slurmd()
+    assert doctor(cluster) == (0, [])
+
+
+def test_jobs_from_before_a_link_in_a_sites_directory_are_not_held_against_a_hook(healthy):
+    cluster = behind(healthy, "epilog", "run-parts /etc/slurm/parts || true")
+    cluster.run_empty_job()
+    cluster.change("mkdir /etc/slurm/parts; ln -s $H/epilog /etc/slurm/parts/leash")
+    assert doctor(cluster) == (0, [])
+
+
+def test_jobs_from_before_slurm_read_the_new_line_are_not_held_against_a_hook(healthy):
+    cluster = healthy({"Epilog": None})
+    cluster.change("echo Epilog=$H/epilog >>$CONF")
+    next_second(cluster)
+    cluster.run_empty_job()
+    assert [finding.partition(":")[0] for finding in doctor(cluster)[1]] == ["warning controller"]
+    cluster.change("scontrol reconfigure")
+    assert doctor(cluster) == (0, [])
+
+
+def test_a_script_that_a_reconfigure_put_in_the_hooks_way_is_found_out(healthy):
+    cluster = healthy()
+    cluster.run_empty_job()
+    cluster.change(site_script("exit 0; $H/epilog") + "; scontrol reconfigure")
+    assert doctor(cluster) == (0, [])
+    (finding,) = until(lambda: cluster.run_empty_job() and doctor(cluster)[1], "a job to count")
+    assert re.match(r"\w+ hooks: .*epilog has not run", finding)
+
+
+def test_a_health_check_that_never_reaches_gpuleash_is_a_warning(healthy):
+    cluster = behind(healthy, "health", "[ ! -e /run/go ] || {}", {"HealthCheckInterval": 1})
+    (finding,) = until(lambda: doctor(cluster)[1], "health to be overdue")
+    assert re.match("warning health: .*but it has not run", finding)
+    cluster.change("touch /run/go")
+    until(lambda: doctor(cluster) == (0, []), "a green doctor")
+
+
+def test_the_node_is_known_by_slurms_name_for_it(healthy):
+    cluster = healthy(slurmd="slurmd -N node1")
+    cluster.change("hostname pod-7; " + settings("NodeName=node1 Mode=off"))
+    assert "Mode=off" in doctor(cluster)[1][0]

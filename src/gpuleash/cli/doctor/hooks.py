@@ -140,7 +140,7 @@ def _displaced(patient: Patient, script: str) -> Findings:
         if any(Path(os.path.realpath(path)) not in running for path in glob.glob(pattern)):
             yield error(
                 f"the site's {key}={pattern} no longer runs: Slurm heeds only the last {key} line, {used[-1]}",
-                f"keep one {key} line, for a script that calls both {pattern} and {patient.hook(script)}, {RECONFIGURE}",
+                f"keep one {key} line, for a script that calls {pattern} and {patient.hook(script)}, {RECONFIGURE}",
             )
 
 

@@ -94,7 +94,7 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         fix = f"see what {log.path} says of job {job.id}, and {OTHER_FINDINGS}"
         if chosen.mode == "enforce" or slurm_ends:
             if until(lambda: not job.lives(leak), LEAK_SECONDS):
-                yield ok(f"{who}{', or the cgroup,' * slurm_ends} ended {what}")
+                yield ok(f"{who}{' or the cgroup' * slurm_ends} ended {what}")
             else:
                 yield error(f"{who} did not end {what}", fix)
         elif not log.is_file():
@@ -125,6 +125,9 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         yield from outcome(SCRIPTS_LEAK, "the Epilog")
         if chosen.reap_at == "job":
             yield from outcome(STEPS_LEAK, "the Epilog")
+    if chosen.mode != "enforce" and not slurm_ends and not (job.lives(STEPS_LEAK) and job.lives(SCRIPTS_LEAK)):
+        fix = f"see whether {log.path} has a signal for it, or a script of the site's ended it"
+        yield warning(f"Mode={chosen.mode} ends nothing, yet something ended a leak of job {job.id}", fix)
 
 
 def _await_start(job: Trial, device: str) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import math
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -34,7 +36,11 @@ def hooks_ran(patient: Patient) -> Findings:
 def _held_against(patient: Patient, script: str, since: float, latest: tuple[float, str]) -> Finding:
     (due, occasion), ran = latest, state.last_run(script)
     if due >= since and (ran is None or ran < since):
-        return error(f"{occasion}, and gpuleash's {script} has not run since it was wired in", cure(patient, script))
+        missed = f"{occasion}, and gpuleash's {script} has not run"
+        if _is_conf_read(patient):
+            return error(f"{missed} since it was wired in", cure(patient, script))
+        doubt = "That is no fault if `scontrol reconfigure` came only later. `gpuleash doctor --prove` settles it"
+        return warning(f"{missed} since slurm.conf was edited. {doubt}", cure(patient, script))
     if due >= since and ran and ran < due - SLACK_SECONDS:
         return warning(f"{occasion}, and gpuleash's {script} last ran before that, {ago(ran)}", cure(patient, script))
     if ran and ran >= since:
@@ -54,8 +60,8 @@ def _epilogs_due(patient: Patient, jobs: list[queue.Job], prolog: float | None) 
         # A job that is cancelled while it waits to run again keeps its nodes, and is said to start as it ends.
         if job.state in queue.ENDED and (job.state != "CANCELLED" or job.start < job.end):
             yield job.end, f"job {job.id} ended on this node {ago(job.end)}"
-    sees_all = os.geteuid() == 0 or "jobs" not in patient.value("PrivateData").lower()
-    if prolog and sees_all and all(job.state in queue.ENDED for job in jobs):  # The controller may have forgotten it.
+    # The controller may have forgotten the job that this Prolog was for.
+    if prolog and _sees_all(patient) and all(job.state in queue.ENDED for job in jobs):
         yield prolog, f"a job that began on this node {ago(prolog)} has ended"
 
 
@@ -64,10 +70,16 @@ def _prologs_due(patient: Patient, jobs: list[queue.Job], step: float) -> Iterat
     always = re.search("alloc|contain|runinjob|x11", patient.value("PrologFlags"), re.IGNORECASE)
     launched = [job for job in jobs if job.state in ("COMPLETED", "TIMEOUT")]
     launched = [job for job in launched if always or job.batch_host == patient.node]
-    if around := [job for job in jobs if 0 < job.start <= step and (not job.over or step < job.end + 1)]:
-        launched.append(min(around, key=lambda job: job.start))  # The step was of this job, or of a later one.
+    earlier = [job for job in jobs if 0 < job.start <= step]
+    all_listed = _sees_all(patient) and time.time() - step < (patient.seconds("MinJobAge", 300) or math.inf)
+    if all_listed and any(not job.over or step < job.end + 1 for job in earlier):
+        launched.append(min(earlier, key=lambda job: job.start))  # The step was of this job, or of a later one.
     for job in launched:
         yield job.start, f"job {job.id} began on this node {ago(job.start)}"
+
+
+def _sees_all(patient: Patient) -> bool:
+    return os.geteuid() == 0 or "jobs" not in patient.value("PrivateData").lower()
 
 
 def _last_step() -> float:
@@ -83,8 +95,9 @@ def wired_since(patient: Patient, script: str, callers: Iterable[Path] = ()) -> 
     changes = [*_changes(patient.patterns_used(script), hook, wiring.MOST_DEPTH), *map(os.path.getctime, callers)]
     if not changes or not patient.hooks_are_current:  # Another release's hooks may keep no notes.
         return None
-    loaded = _conf_loaded(patient)
-    return loaded and max(loaded, os.path.getctime(hook), *changes)
+    if not patient.slurmd_started or not (_is_conf_read(patient) or _may_skip(patient, script)):
+        return None
+    return max(patient.slurmd_started, _conf_edited(patient), os.path.getctime(hook), *changes)
 
 
 def _changes(patterns: Iterable[str], hook: Path, depth: int) -> Iterator[float]:
@@ -97,17 +110,21 @@ def _changes(patterns: Iterable[str], hook: Path, depth: int) -> Iterator[float]
                 yield from _changes(named, hook, depth - 1)
 
 
-def _conf_loaded(patient: Patient) -> float | None:
-    """A time by which this slurmd had read slurm.conf as it is now."""
-    if not patient.conf or not (started := patient.slurmd_started):
-        return None
-    edited = max(os.stat(path).st_ctime for path in {patient.conf, *(ln.path for ln in slurmconf.lines(patient.conf))})
-    if edited <= started:
-        return started
-    if Path(patient.conf).resolve().parent.name == "conf-cache":  # A configless slurmd writes it, and then reads it.
-        return edited + SLACK_SECONDS
+def _conf_edited(patient: Patient) -> float:
+    paths = {line.path for line in slurmconf.lines(patient.conf)} if patient.conf else ()
+    return max(map(os.path.getctime, paths), default=0)
+
+
+def _is_conf_read(patient: Patient) -> bool:
+    """Whether slurmd surely has slurm.conf as it is now. Before 23.11, a reconfigure leaves no trace of its time."""
+    cached = Path(patient.conf or "").resolve().parent.name == "conf-cache"  # A configless slurmd writes its own.
+    return cached or _conf_edited(patient) <= (patient.slurmd_started or 0)
+
+
+def _may_skip(patient: Patient, script: str) -> bool:
+    """Whether the controller has this node's lines, and they put a script of the site's in front of the hook."""
     with contextlib.suppress(programs.ProgramError):
-        read = re.match(r"Configuration data as of (\d+)\n", patient.ask("scontrol", "show", "config"))
-        if read and int(edited) <= int(read[1]):
-            return int(read[1]) + SLACK_SECONDS
-    return None
+        in_force, used = patient.patterns_in_force(script), patient.patterns_used(script)
+        named = {Path(path).resolve() for pattern in used for path in glob.glob(pattern)}
+        return set(used) <= set(in_force) and patient.hook(script) not in named
+    return False

@@ -43,7 +43,9 @@ def health(patient: Patient) -> Findings:
     elif timer and os.path.isdir(SYSTEMD_RUNS):
         yield _by_daemon(patient, timer, timer.name, f"see `systemctl status {timer.name}`, and start it")
     elif crontab and _cron_runs():
-        yield _by_daemon(patient, crontab, str(crontab), "see what cron's log says, and name gpuleash by its whole path")
+        yield _by_daemon(
+            patient, crontab, str(crontab), "see what cron's log says, and name gpuleash by its whole path"
+        )
     elif ran > max(time.time() - LATELY_SECONDS, _slurms_last_chance(patient)):  # Such as a loop in a pod.
         yield ok(f"`gpuleash health` last ran {ago(ran)}. Doctor cannot tell what runs it")
     elif callers:
