@@ -92,7 +92,7 @@ def capabilities(patient: Patient) -> Findings:
 
 
 def _lacking(pid: int) -> set[str]:
-    found = re.search(rb"\nCapEff:\t(\w+)", proc.read(f"/proc/{pid}/status") or b"")
+    found = re.search(rb"\nCapEff:\t(\w+)", proc.read(f"/proc/{pid}/status", whole=True) or b"")
     return {name for name, bit in BITS.items() if found and not int(found[1], 16) >> bit & 1}
 
 
