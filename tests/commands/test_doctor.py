@@ -434,14 +434,14 @@ def test_jobs_from_before_slurm_read_the_new_line_are_not_held_against_a_hook(he
     cluster.run_empty_job()
     assert [finding.partition(":")[0] for finding in doctor(cluster)[1]] == ["warning controller"]
     cluster.change("scontrol reconfigure")
-    assert doctor(cluster) == (0, [])
+    until(lambda: doctor(cluster) == (0, []), "a green doctor")  # From 23.11, slurmd is starting anew.
 
 
 def test_a_script_that_a_reconfigure_put_in_the_hooks_way_is_found_out(healthy):
     cluster = healthy()
     cluster.run_empty_job()
     cluster.change(site_script("exit 0; $H/epilog") + "; scontrol reconfigure")
-    assert doctor(cluster) == (0, [])
+    until(lambda: doctor(cluster) == (0, []), "a green doctor")  # From 23.11, slurmd is starting anew.
     (finding,) = until(lambda: cluster.run_empty_job() and doctor(cluster)[1], "a job to count")
     assert re.match(r"\w+ hooks: .*epilog has not run", finding)
 
