@@ -458,3 +458,7 @@ def test_the_node_is_known_by_slurms_name_for_it(healthy):
     cluster = healthy(slurmd="slurmd -N node1")
     cluster.change("hostname pod-7; " + settings("NodeName=node1 Mode=off"))
     assert "Mode=off" in doctor(cluster)[1][0]
+
+
+def test_slurmd_is_found_under_debians_name_for_it(healthy):
+    assert doctor(healthy(slurmd="ln -s /usr/sbin/slurmd /run/slurmd-wlm; /run/slurmd-wlm")) == (0, [])
