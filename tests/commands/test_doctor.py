@@ -461,4 +461,6 @@ def test_the_node_is_known_by_slurms_name_for_it(healthy):
 
 
 def test_slurmd_is_found_under_debians_name_for_it(healthy):
-    assert doctor(healthy(slurmd="ln -s /usr/sbin/slurmd /run/slurmd-wlm; /run/slurmd-wlm")) == (0, [])
+    cluster = healthy(slurmd="ln -s /usr/sbin/slurmd /run/slurmd-wlm; exec -a slurmd /run/slurmd-wlm")
+    assert cluster.status(cluster.daemon("slurmd"), "Name") == "slurmd-wlm"
+    assert doctor(cluster) == (0, [])
