@@ -98,7 +98,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         self._deal_with_survivors(
             [o.verdict for o in orders if self._ending.outlived_kill(o.verdict, snapshot.now)], snapshot
         )
-        in_the_way = [o for o in hopeful if waits.is_in_the_way(o, snapshot, o.verdict.owner in self._claims.owned)]
+        in_the_way = [order for order in hopeful if waits.is_in_the_way(order, snapshot)]
         pinning = {order.verdict.owner for order in hopeful if waits.pins(order.verdict, snapshot)}
         if snapshot.settled:
             self._count(snapshot, but=pinning)

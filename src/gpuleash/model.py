@@ -274,7 +274,7 @@ class Snapshot(Frozen):
     live: frozenset[int] = frozenset()  # The ids of the steps that are not over.
     adopters: frozenset[int] = frozenset({1})  # The pids that jobs' orphans go to.
     own: frozenset[int] = frozenset()  # This gpuleash, what it was started from, and sweeps' helpers.
-    bystanders: frozenset[Key] = frozenset()  # What the moment judges, and has held no GPU at some look.
+    bystanders: frozenset[Key] = frozenset()  # What the moment judges, and held no GPU at an earlier look.
     claims: Mapping[tuple[int, int, str], Claim] = {}
     traces: Mapping[Key, Trace] = {}
     sockets: Mapping[int, Socket] = {}  # The suspects'.

@@ -1,6 +1,6 @@
 """The library is light enough to import into any training script."""
 
-SWEEP = {f"gpuleash.{name}" for name in ("sweep", "observe", "decide", "judge", "scan", "hook", "cli")}
+SWEEP = {f"gpuleash.{name}" for name in ("sweep", "observe", "attendant", "output", "hook", "cli")}
 HEAVY = {"torch", "numpy", "psutil", "pynvml", "pyslurm", "rich"}
 
 

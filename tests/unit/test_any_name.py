@@ -38,16 +38,16 @@ def test_no_name_changes_another_field(name):
 @seeded
 @given(st.binary(), st.binary())
 def test_a_job_id_is_found_in_any_environment(before, after):
-    process = proc.Process(2, 1, 1000, "")
-    parse_environ(process, b"NOT_SLURM_JOB_ID=7" + before + b"\0SLURM_JOB_ID=41\0TMUX=" + after)
-    assert process.job == 41
+
+    found = parse_environ(b"NOT_SLURM_JOB_ID=7" + before + b"\0SLURM_JOB_ID=41\0TMUX=" + after)
+    assert found["job"] == 41
 
 
 @pytest.mark.parametrize("value", [b"", b"-1", b"0", b"41x", b"4_1", b"9" * 5000, "٤١".encode(), b"4294967296"])
 def test_anything_else_is_no_job_id(value):
-    process = proc.Process(2, 1, 1000, "")
-    parse_environ(process, b"SLURM_JOB_ID=" + value)
-    assert process.job is None
+
+    found = parse_environ(b"SLURM_JOB_ID=" + value)
+    assert found["job"] is None
 
 
 @seeded

@@ -195,7 +195,9 @@ class Keeper:
             return process.started <= all_had or (command_had and process.key == self._command)
 
         grace_ends = min(self._deadline, proc.now() + grace)
-        return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, bool(status) and not gentle)
+        return Terms(
+            grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, bool(status) and not gentle
+        )
 
     def _attend(self) -> bool:
         """While the leftovers are being ended, one more Ctrl-C cuts their grace short."""

@@ -126,6 +126,12 @@ def load(only_job: int | None = None) -> Records:
         pass
     except (OSError, BadRecord, KeyError, ValueError):
         node = {"first_hook": 0.0}  # A hook has run, and nothing is known to be older.
+    try:
+        room = os.statvfs(ROOT)
+        if (room.f_blocks and not room.f_bfree) or (room.f_files and not room.f_ffree) or room.f_flag & os.ST_RDONLY:
+            loading.problems.append(f"cannot write under {ROOT}, so new steps get no mark: it is full or read-only")
+    except OSError:
+        pass
     for kind in ("steps", "jobs"):
         try:
             for name in sorted(os.listdir(directory(kind))):

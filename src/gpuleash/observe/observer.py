@@ -67,10 +67,10 @@ class Observer:
         closing += filter(moment.judges, scan.found.values())
         settled = scan.complete and all(p.pid in suspects and not suspects[p.pid].exiting for p in closing)
         gpuless = (p for p in suspects.values() if moment.judges(p) and not (p.devices or p.exiting or p.unseen))
-        self._bystanders |= {process.key for process in gpuless}
+        earlier, self._bystanders = self._bystanders, self._bystanders | {process.key for process in gpuless}
         return snapshot.but(
             now=proc.now(), suspects=suspects, tree={**scan.tree, **suspects}, settled=settled,
-            bystanders=self._bystanders, traces=self._examiner.traces if self._examiner else {},
+            bystanders=earlier, traces=self._examiner.traces if self._examiner else {},
         )  # fmt: skip
 
     def _seeks(self, step: Step, snapshot: Snapshot) -> bool:

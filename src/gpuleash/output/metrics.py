@@ -10,8 +10,8 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuleash.node import state, trust
 from gpuleash.model import gpu_numbers
+from gpuleash.node import state, trust
 
 MOST_BYTES = 1 << 20
 OPENING = "# HELP gpuleash_"

@@ -178,7 +178,10 @@ class Teller:
             what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
             tasks = ", ".join(map(str, sorted({verdict.process.task for verdict in group})))
             what = what.format(
-                step=owner_name(first.job, step.name if step else None), task=tasks, node=step and step.node, job=first.job
+                step=owner_name(first.job, step.name if step else None),
+                task=tasks,
+                node=step and step.node,
+                job=first.job,
             )
             line = f"{pattern.format(what=_counted(group, what))} {advice}"
             printed = self._has_stderr and first.job == self._moment.job and _print(line)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuleash import moments
-from gpuleash.model import NEVER, SHARED, TERM, Snapshot, Verdict, gpu_numbers
+from gpuleash.model import NEVER, TERM, Snapshot, Verdict, gpu_numbers
 from gpuleash.rule.finished import MOMENT_SECONDS, Order, pins_memory
 
 REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
@@ -25,8 +25,7 @@ def latest_release(snapshot: Snapshot) -> float:
     return moment.time + moment.limit - TELL_SECONDS if moment.kind.closes_step else NEVER
 
 
-def is_in_the_way(order: Order, snapshot: Snapshot, owned: bool) -> bool:
-    """`owned` says that no other sweep is dealing with it."""
+def is_in_the_way(order: Order, snapshot: Snapshot) -> bool:
     verdict, moment = order.verdict, snapshot.moment
     waits_for = moment.kind.waits_for
     if waits_for in (moments.NOTHING, moments.EVERYTHING):
@@ -37,8 +36,8 @@ def is_in_the_way(order: Order, snapshot: Snapshot, owned: bool) -> bool:
         return pins(verdict, snapshot)
     if verdict.job in snapshot.running and verdict.reason != "job-over":  # It is on a GPU that is still its job's.
         return False
-    if pins(verdict, snapshot):  # Another job's has that job's Epilog waiting for it, unless it outlived that one.
-        return verdict.job == moment.job or owned or snapshot.claim(verdict.process, SHARED) is not None
+    if pins(verdict, snapshot):
+        return True
     term, until = snapshot.claim(verdict.process, TERM), moment.time + REST_SECONDS
     about_to_go = order.due < until or (term is not None and snapshot.now < term.time + MOMENT_SECONDS)
     return verdict.job == moment.job and about_to_go and snapshot.now < until

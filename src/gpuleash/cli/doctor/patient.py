@@ -40,15 +40,6 @@ class Patient(Site):
     def manifest(self) -> layout.Manifest | None:
         return layout.read_manifest(self.prefix)
 
-    @cached_property
-    def slurmd(self) -> int | None:
-        """From 23.11 a reconfigure runs it anew by its real path, which on Debian is slurmd-wlm."""
-        for pid in proc.pids():
-            with contextlib.suppress(OSError):
-                if (process := proc.process(pid)) and process.uid == 0 and process.name in ("slurmd", "slurmd-wlm"):
-                    return pid
-        return None
-
     def hook(self, script: str) -> Path:
         return self.prefix / layout.HOOKS / script
 

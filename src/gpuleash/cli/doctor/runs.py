@@ -106,7 +106,7 @@ def _changes(patterns: Iterable[str], hook: Path, depth: int) -> Iterator[float]
         if wiring.reaches([glob.escape(path)], hook):
             yield from (os.lstat(path).st_ctime, os.stat(path).st_ctime)
             if depth:
-                named = wiring._named_in(wiring.script_text(Path(os.path.realpath(path))), os.path.dirname(path))
+                named = wiring.named_in(wiring.script_text(Path(os.path.realpath(path))), os.path.dirname(path))
                 yield from _changes(named, hook, depth - 1)
 
 

@@ -30,10 +30,10 @@ class Site:
 
     @cached_property
     def slurmd(self) -> int | None:
-        """Its pid. A user can give a process its name, but not its real uid."""
+        """Its pid. From 23.11 a reconfigure runs it anew by its real path, which on Debian is slurmd-wlm."""
         for pid in proc.pids():
             with contextlib.suppress(OSError):
-                if (process := proc.process(pid)) and (process.name, process.uid) == ("slurmd", 0):
+                if (process := proc.process(pid)) and process.uid == 0 and process.name in ("slurmd", "slurmd-wlm"):
                     return pid
         return None
 

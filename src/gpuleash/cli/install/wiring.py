@@ -26,7 +26,7 @@ def scripts_reached(patterns: Iterable[str]) -> list[Path]:
             path = Path(os.path.realpath(match))
             if os.path.isfile(path) and path.parts[1] not in ("proc", "sys", "dev") and path not in reached:
                 reached[path] = None
-                named += _named_in(script_text(path), os.path.dirname(match))
+                named += named_in(script_text(path), os.path.dirname(match))
         patterns = named
     return list(reached)
 
@@ -47,7 +47,7 @@ def reaches(patterns: Iterable[str], script: Path) -> bool:
     return Path(os.path.realpath(script)) in scripts_reached(patterns)
 
 
-def _named_in(text: str, directory: str) -> Iterator[str]:
+def named_in(text: str, directory: str) -> Iterator[str]:
     """Patterns for the files that a script names, with its plain variables filled in.
 
     A directory such as epilog.d, or one given to run-parts, counts as the executables in it.
