@@ -113,3 +113,37 @@ def test_with_no_grace_at_all_a_handler_still_has_a_moment(boot):
     cluster.complete("srun " + act("leak", "detach(); " + SAVER.format("sleep(0.3)")))
     wait_sweeps(cluster)
     assert outcomes(cluster, ["leak"]) == {"leak": (["TERM"], True)}
+
+
+PAUSES = SAVER.format("sleep(7)")
+RANKS = {  # All descend from slurmstepd, so Slurm signals them.
+    "in a session of its own": act("agent", f"start('rank', {PAUSES!r}, start_new_session=True); idle()"),
+    "forked": act("rank", f"os.fork() and (signal.signal(15, signal.SIG_DFL), idle()); {PAUSES}"),
+}
+
+
+@pytest.mark.parametrize("rank", RANKS)
+def test_slurms_sigterm_counts_for_a_rank_as_torchrun_or_multiprocessing_starts_it(boot, rank):
+    cluster = boot("GraceSeconds=15", {"KillWait": 30})
+    job = cluster.submit(f"srun {RANKS[rank]}")
+    cluster.pid("rank")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+    assert outcomes(cluster, ["rank"]) == {"rank": (["TERM"], True)}
+
+
+def test_a_busy_orphan_that_scancel_missed_is_asked_before_it_is_killed(cluster):
+    """It is in its task's session, and no longer descends from slurmstepd."""
+    orphan = act("orphan", "patient(); gpu(); ready(); write(unless='orphan.signals'); done()")
+    job = cluster.submit(f"({orphan} &); sleep 900")
+    cluster.pid("orphan")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+    assert outcomes(cluster, ["orphan"]) == {"orphan": (["TERM"], True)}
+
+
+def test_a_rank_that_acts_on_its_launchers_sigterm_until_the_grace_is_up_gets_no_second(boot):
+    cluster = boot("GraceSeconds=8")
+    cluster.complete(launcher("rank", LAUNCHERS["relays"], SAVER.format("write()")))
+    assert not cluster.pinned()
+    assert cluster.signals("rank") == ["TERM"]

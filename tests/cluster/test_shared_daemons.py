@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.scenes import act, step, sweep_every_way, wait_sweeps, wait_verdict
+from cluster.scenes import FOR_EVER, act, step, sweep_every_way, wait_sweeps, wait_verdict
 from lab.waiting import until
 
 SOCKETS = {"unix": "socket", "abstract": "@socket", "tcp": "7000"}
@@ -208,3 +208,86 @@ def test_two_tasks_share_a_tmux_server(cluster):
     cluster.ok("tmux wait-for -S finished")
     cluster.wait_free(0)
     cluster.wait_free(1)
+
+
+@pytest.mark.parametrize(
+    ("listener", "caller"),
+    [
+        ("socket.create_server(('::', 7000), family=socket.AF_INET6, dualstack_ipv6=True)", "127.0.0.1"),
+        ("socket.create_server(('::1', 7000), family=socket.AF_INET6)", "::1"),
+        ("socket.create_server(('', 7000))", "127.0.0.2"),
+    ],
+    ids=["dual stack", "IPv6", "another address"],
+)
+def test_a_tcp_client_counts_however_it_calls(cluster, listener, caller):
+    first = begin(cluster, act("server", f"detach(); gpu(); s = {listener}; ready(); c = s.accept(); idle()"), "server")
+    begin(cluster, act("client", f"c = socket.create_connection(({caller!r}, 7000)); ready(); idle()"), "client")
+    end(cluster, first)
+    assert cluster.untouched("server")
+
+
+@pytest.mark.parametrize("address", ["socket", "7000"], ids=["unix", "tcp"])
+def test_a_client_that_is_not_yet_accepted_counts(cluster, address):
+    opened = f"s, where = endpoint({address!r})"
+    first = begin(
+        cluster, act("server", f"detach(); gpu(); {opened}; s.bind(where); s.listen(); ready(); idle()"), "server"
+    )
+    begin(cluster, act("client", f"{opened}; s.connect(where); ready(); idle()"), "client")
+    end(cluster, first)
+    assert cluster.untouched("server")
+
+
+def test_a_client_that_calls_during_the_grace_counts(boot):
+    cluster = boot(FOR_EVER)
+    cluster.submit("await go; " + act("server", "detach(); gpu(); listen('socket'); ready(); write()"))
+    second = begin(cluster, "echo $$ >shell.pid; await call; " + client(), "shell")
+    cluster.write("go", "")
+    wait_verdict(cluster, "server")
+    cluster.write("call", "")
+    cluster.pid("client")
+    cluster.configure("GraceSeconds=1")
+    cluster.wait_gone(1)
+    assert cluster.untouched("server")
+    end(cluster, second, "client")
+    assert not cluster.pinned()
+
+
+def test_a_client_in_a_job_with_no_gpu_counts_and_the_first_job_is_told_in_the_end(cluster):
+    first = begin(cluster, server(first="pass"), "server")
+    second = cluster.submit(client(), options="")
+    cluster.pid("client")
+    end(cluster, first)
+    assert cluster.untouched("server")
+    end(cluster, second, "client")
+    assert not cluster.alive(cluster.pid("server"))
+    assert "gpuleash: ended 1 process" in cluster.read(f"slurm-{first}.out")
+
+
+def test_the_next_job_on_a_shared_servers_gpu_starts_and_is_told(cluster):
+    first = begin(cluster, server(), "server")
+    begin(cluster, client(), "client")
+    end(cluster, first)
+    job = cluster.complete("true", "ben")
+    assert f"pid {cluster.pid('server')}" in cluster.read(f"slurm-{job}.out")
+    assert cluster.untouched("server")
+
+
+def test_a_steps_server_goes_as_soon_as_the_step_that_used_it_has_ended(cluster):
+    job = cluster.allocate()
+    cluster.start(f"srun --jobid={job} --overlap {client()}")
+    cluster.ok(step(f"{server()}; await client.pid", f"--jobid={job} --overlap"))
+    wait_sweeps(cluster)
+    assert cluster.untouched("server")
+    cluster.write("end-client", "")
+    cluster.wait_free()
+
+
+def test_a_failed_tasks_server_goes_when_its_client_fails_too_while_a_third_task_runs(cluster):
+    tasks = f"""case $SLURM_PROCID in 0) {server()}; await client.pid;; 1) {client()};;
+    2) exec hold third --attached --gpu 1;; esac; exit 1"""
+    cluster.submit(step(tasks), options="-n 3 --gres=gpu:2")
+    wait_verdict(cluster, "server")
+    wait_sweeps(cluster)
+    cluster.write("end-client", "")
+    cluster.wait_free()
+    assert cluster.untouched("third")

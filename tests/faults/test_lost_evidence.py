@@ -156,3 +156,31 @@ def test_a_slurmstepd_with_the_pid_of_an_ended_one_neither_loses_its_task_nor_sh
     sweep_every_way(cluster)
     assert cluster.untouched("task")
     assert not cluster.pinned(0)
+
+
+UNRECORDED = {  # What is wrong while a job starts, and how it is mended.
+    "full /run": FAULTS["no inodes in /run"],
+    "bad settings": FAULTS["bad settings"],
+    "Mode=off": ("echo Mode=off >/etc/slurm/gpuleash.conf", FAULTS["bad settings"][1]),
+}
+USES = {
+    "client": "call('socket'); ready(); idle()",
+    "work on its GPU": """call('socket', "start('work', 'gpu(1); ready(); idle()')").close(); ready(); idle()""",
+}
+
+
+@pytest.mark.parametrize("fault", UNRECORDED)
+@pytest.mark.parametrize("use", USES)
+def test_a_job_that_began_during_a_fault_keeps_the_daemon_that_it_shares(boot, fault, use):
+    cluster = boot("GraceSeconds=1", prepare=lambda node: node.ok(SMALL_RUN, "root"))
+    first = cluster.submit(act("server", "detach(); listen('socket'); ready(); idle()") + "; await go")
+    cluster.pid("server")
+    make, mend = UNRECORDED[fault]
+    cluster.ok(make, "root")
+    cluster.submit(act("user", USES[use]))
+    cluster.pid("user")
+    cluster.ok(f"{mend}; touch go", "root")
+    cluster.wait_gone(first)
+    sweep_every_way(cluster)
+    assert cluster.untouched("server")
+    assert use == "client" or cluster.untouched("work")

@@ -1,0 +1,72 @@
+"""Each leak and each MiB is logged and counted once, whatever sweeps overlap."""
+
+import json
+
+import pytest
+
+from cluster.scenes import FOR_EVER, act, counted, precede_epilog_script, step, wait_sweeps, wait_verdict
+from lab.nvml import add_nvml
+
+RANKS, WORKERS, MIB = 32, 3, 4096
+
+
+def assert_once(cluster, processes, gpus):
+    wait_sweeps(cluster)
+    condemned = [event["pid"] for event in cluster.log("verdict") if event["action"] == "end"]
+    asked = [pid for event in cluster.log("signal") if event["signal"] == "SIGTERM" for pid in event["pids"]]
+    assert len(condemned) == len(set(condemned)) == counted(cluster) == processes
+    assert sorted(asked) == sorted(condemned)
+    assert sum(sum(leak["reclaimed_mib"].values()) for leak in cluster.log("leak")) == gpus * MIB
+    total = json.loads(cluster.ok("gpuleash report --json", "root"))["total"]
+    assert (total["ended"], total["reclaimed_mib"]) == (processes, gpus * MIB)
+
+
+@pytest.mark.parametrize("survivors", [0, 1], ids=["all", "all but one"])
+def test_ranks_that_crash_together(boot, survivors):
+    cluster = boot(FOR_EVER, prepare=add_nvml)
+    precede_epilog_script(cluster, "echo >>/run/hooks-started")
+    rank = f"exec hold rank$SLURM_PROCID --attached --gpu $((SLURM_PROCID % 2)) --workers {WORKERS}"
+    tasks = f"[ $SLURM_PROCID -lt {RANKS} ] || exec hold survivor --attached --gpu 2; {rank}"
+    job = cluster.submit(f"{step(tasks)}; sleep 900", options=f"-n {RANKS + survivors} --gres=gpu:3")
+    pids = [cluster.pid(f"rank{number}") for number in range(RANKS)]
+    cluster.kill(" ".join(map(str, pids)))
+    cluster.wait_free(0)
+    cluster.wait_free(1)
+    assert not survivors or cluster.untouched("survivor")
+    wait_sweeps(cluster)
+    assert 0 < cluster.read("/run/hooks-started").count("\n") <= RANKS // 4
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+    assert_once(cluster, RANKS * WORKERS, gpus=2)
+
+
+def test_a_leak_that_every_kind_of_sweep_sees(boot):
+    cluster = boot(FOR_EVER, prepare=add_nvml)
+    job = cluster.submit("srun hold leak --works 900 --stubborn --workers 3; touch next; srun true")
+    cluster.wait_file("next")
+    commands = [cluster.start(f"gpuleash {command}", "root") for command in ("reap", "health", "reap")]
+    cluster.run_empty_job()
+    cluster.ok(f"scancel {job}")
+    cluster.configure("GraceSeconds=1")
+    assert [command.wait().code for command in commands] == [0, 0, 0]
+    cluster.wait_gone(job)
+    assert_once(cluster, 4, gpus=1)
+
+
+@pytest.mark.parametrize("owners", ["steps", "jobs"])
+def test_memory_that_several_leaks_pin_on_one_gpu(boot, owners):
+    cluster = boot(FOR_EVER, prepare=add_nvml)
+    names = ["a", "b", "c"]
+    scripts = [act(name, "detach(); gpu(3); ready(); write()") + "; await go" for name in names]
+    if owners == "steps":
+        scripts = [" & ".join(step(script, "--overlap") for script in scripts) + "; sleep 900"]
+    for script in scripts:
+        cluster.submit(script)
+    for name in names:
+        cluster.pid(name)
+    cluster.write("go", "")
+    for name in names:
+        wait_verdict(cluster, name)
+    cluster.configure("GraceSeconds=1")
+    cluster.wait_free(3)
+    assert_once(cluster, len(names), gpus=1)

@@ -1,0 +1,112 @@
+"""Jobs that began under the first release run on through `gpuleash install`, and their leaks still go."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from cluster.scenes import act, step, sweep_every_way, wait_sweeps
+from lab.product import CHECKOUT, Product, call
+
+FIRST_RELEASE = "51dd028"
+
+
+@pytest.fixture
+def first_release(tmp_path, monkeypatch):
+    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
+    if subprocess.run([*git, "cat-file", "-e", f"{FIRST_RELEASE}^{{commit}}"], capture_output=True).returncode:
+        pytest.skip(f"this copy has no commit {FIRST_RELEASE} to build the first release from")
+    call(*git, "archive", "-o", tmp_path / "source.tar", FIRST_RELEASE)
+    call("tar", "-xf", "source.tar", cwd=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("lab.product.CHECKOUT", tmp_path)
+        built = Product()
+    with contextlib.closing(built):
+        yield built
+
+
+@pytest.fixture
+def cluster(product, first_release, boot):
+    return boot("GraceSeconds=4", prefix=first_release.prefix)
+
+
+def upgrade(cluster):
+    """The running steps keep the shim that they have loaded, and call the new hooks."""
+
+    def shims():
+        return {os.stat(path).st_ino for path in cluster.prefix.rglob("*.so")}
+
+    old, code = shims(), cluster.read(f"{cluster.hooks}/epilog")
+    cluster.ok(f"gpuleash install --prefix {cluster.prefix}", "root")
+    assert shims() - old and cluster.read(f"{cluster.hooks}/epilog") != code
+
+
+def test_running_jobs_keep_their_work_and_lose_their_leaks(cluster):
+    daemon = act("daemon", "detach(); ready(); until('later'); start('worker', 'gpu(1); ready(); idle()'); idle()")
+    scripts = [
+        step("hold leak --workers 2; await end-step") + "; srun flock -xn /dev/nvidia0 true || exit",
+        f"srun {daemon}; srun --gpuleash=job hold kept --gpu 1; hold scripts --gpu 1 --exec /bin/sleep 900",
+    ]
+    jobs = [cluster.submit(f"{script}; touch $SLURM_JOB_ID.done; await end-job") for script in scripts]
+    cluster.pid("leak"), cluster.pid("scripts")
+    wait_sweeps(cluster)
+    upgrade(cluster)
+    cluster.write("later", "")
+    cluster.pid("worker")
+    sweep_every_way(cluster)
+    assert cluster.untouched("leak")
+    cluster.write("end-step", "")
+    cluster.wait_file(f"{jobs[0]}.done")
+    sweep_every_way(cluster)
+    assert [name for name in ("daemon", "worker", "kept") if not cluster.untouched(name)] == []
+    assert cluster.alive(cluster.pid("scripts"))
+    cluster.write("end-job", "")
+    cluster.wait_gone()
+    assert [cluster.job_state(job) for job in jobs] == ["COMPLETED"] * 2
+    assert cluster.next_job_finds_gpus_free()
+    assert "gpuleash:" in cluster.read(f"slurm-{jobs[0]}.out")
+    assert cluster.notices() == ""
+
+
+def test_the_old_shims_word_of_a_crash_or_a_cancel_is_understood(cluster):
+    ranks = "[ $SLURM_PROCID = 0 ] || exec hold other --attached --gpu 3; exec hold rank --attached --workers 4"
+    trainer = act("trainer", "patient(); gpu(1); ready(); asked(); sleep(1); write(1); done()")
+    cluster.submit(step(ranks), options="-n 2 --gres=gpu:1")
+    saving = cluster.submit(step(f"{trainer}; true"))
+    hidden = cluster.submit("srun hold hidden --attached --gpu 2 --comm 'my trainer'; sleep 900")
+    for name in ("rank", "other", "trainer", "hidden"):
+        cluster.pid(name)
+    upgrade(cluster)
+    cluster.kill(cluster.pid("rank"))
+    cluster.ok(f"scancel {saving} {hidden}")
+    for gpu in range(3):
+        cluster.wait_free(gpu)
+    assert cluster.exists("trainer.done") and cluster.signals("trainer") == ["TERM"]
+    assert cluster.untouched("other")
+    assert cluster.notices() == ""
+
+
+def test_under_the_old_shim_too_a_dead_canary_proves_nothing(cluster):
+    hide = "open('/proc/self/comm', 'w').write('my trainer')"
+    job = cluster.submit("exec " + act("task", f"gpu(); {hide}; ready(); until('go'); write(5); done()"))
+    cluster.pid("task")
+    upgrade(cluster)
+    cluster.ok("kill -KILL $(pgrep -x leash-canary); touch go", "root")
+    cluster.wait_gone(job)
+    assert cluster.exists("task.done")
+
+
+def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster):
+    first = cluster.submit(act("server", "detach(); listen('socket'); ready(); idle()") + "; await go")
+    cluster.pid("server")
+    order = act("user", """call('socket', "start('work', 'gpu(1); ready(); idle()')")""")
+    second = cluster.submit(f"{order}; sleep 900")
+    cluster.pid("work")
+    upgrade(cluster)
+    cluster.write("go", "")
+    cluster.wait_gone(first)
+    sweep_every_way(cluster)
+    assert cluster.untouched("work")
+    cluster.ok(f"scancel {second}")
+    assert cluster.next_job_finds_gpus_free()
