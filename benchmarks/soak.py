@@ -1,4 +1,7 @@
-"""Mixed jobs of three users, with random leaks, cancels, requeues and slurmd restarts. The seed fixes the plan."""
+"""Jobs that leak and jobs that must not be harmed, while sweeps are killed, /run fills and slurmd restarts.
+
+The seed fixes the jobs and the order of the faults. soak_job.py has what each kind of job does.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
 
 from lab.cluster import Cluster
 from lab.node import GPUS
@@ -14,91 +17,125 @@ from lab.product import Product
 from lab.waiting import until
 
 USERS = ("ana", "ben", "cleo")
-AT_ONCE = 6
-JOBS_PER_RESTART = 40
-SHAPES = ("", "--stubborn", "--workers 8", "--exec /bin/sleep 900", "--dead-leader", "--respawned", "--mark -1")
+SETTINGS = "GraceSeconds=3"
+SLURM = {"MaxArraySize": 100000, "MinJobAge": 60}
+JOBS_PER_NODE = 500  # More jobs go to more clusters at once, as a node starts no job while an Epilog runs.
+FAULT_SECONDS = 8  # On average, between faults.
+SAVERS = ("saver", "trainer")
+# Kind, where it runs, and weight. The second group needs no GPU.
+ON_A_GPU = [
+    *(("nothing", "script", 22), ("workers", "script", 18), ("workers", "step", 5), ("crash", "step", 8)),
+    *(("stubborn", "script", 2), ("stubborn", "step", 2), ("saver", "script", 4), ("saver", "step", 4)),
+    *(("trainer", "script", 4), ("use_late_server", "script", 3)),
+]
+ON_NO_GPU = [("nothing", "script", 12), ("nothing", "step", 4), ("monitor", "script", 4), ("share", "script", 8)]
 
-# Each job first checks that its own GPU is free. Its witness is live work, which has to outlast everyone else's sweeps.
-SCRIPT = """
-gpu=$SLURM_JOB_GPUS; run=$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}
-flock -xn /dev/nvidia$gpu true || touch pinned.$run
-hold witness$run --gpu nvidiactl
-{leak}
-[ ! -e witness$run.signals ] && kill -0 $(cat witness$run.pid) || touch harmed.$run
-touch ready.$run
-{stay}
-"""
-
-
-class Plan(NamedTuple):
-    user: str
-    leak: str
-    ending: str  # exit, cancel or requeue.
-    restarts_slurmd: bool
+Plan = tuple[str, bool, str]  # User, whether it has a GPU, and its line.
 
 
-def plan(jobs: int, seed: int) -> list[Plan]:
-    dice, plans = random.Random(seed), []
-    for number in range(1, jobs + 1):
-        hold = f"hold leak$run --gpu $gpu {dice.choice(SHAPES)}"
-        leak = dice.choice(["srun true", hold, f"srun {hold}", f'srun sh -c "{hold}; kill -KILL \\$\\$"'])
-        (ending,) = dice.choices(["exit", "cancel", "requeue"], [14, 5, 1])
-        plans.append(Plan(dice.choice(USERS), leak, ending, number % JOBS_PER_RESTART == JOBS_PER_RESTART // 2))
+def plan(jobs: int, dice: random.Random) -> list[Plan]:
+    kinds, plans = ON_A_GPU + ON_NO_GPU, []
+    for index in dice.choices(range(len(kinds)), [weight for _, _, weight in kinds], k=jobs):
+        what, where, _ = kinds[index]
+        (ending,) = dice.choices(["exit", "cancel", "requeue"], [16, 3, 1] if what not in SAVERS else [1, 0, 0])
+        plans.append((dice.choice(USERS), index < len(ON_A_GPU), f"{what} {where} {ending}\n"))
     return plans
 
 
-def run_job(cluster: Cluster, planned: Plan) -> None:
-    stay = {"exit": "", "cancel": "sleep 900", "requeue": "[ $SLURM_RESTART_COUNT ] || sleep 900"}[planned.ending]
-    job = cluster.submit(SCRIPT.format(leak=planned.leak, stay=stay), planned.user)
-    if planned.restarts_slurmd:
+def prepare(node: Cluster) -> None:
+    node.ok("mkdir /run/gpuleash; mount -t tmpfs -o size=4m,mode=755 lab /run/gpuleash", "root")
+    node.write("job", Path(__file__).with_name("soak_job.py").read_text(), 0o755)
+
+
+def make_trouble(cluster: Cluster, dice: random.Random, counts: Counter[str]) -> tuple[float, float] | None:
+    """Returns the time during which slurmd was away, if it was."""
+    (fault,) = dice.choices(["sweeps killed", "times /run was full", "slurmd restarts", "health checks"], [4, 1, 1, 2])
+    began = time.time()
+    if fault == "sweeps killed":
+        sweeps = "pkill -c -KILL -u root -f '^/usr/bin/python3 .*/epilog.py'"
+        counts[fault] += (
+            cluster.run(f"for i in $(seq 20); do {sweeps} && exit; sleep 0.1; done; false", "root").code == 0
+        )
+        return None
+    if fault == "times /run was full":
+        cluster.run(
+            "cd /run/gpuleash; for i in $(seq 10); do cat /dev/zero >>filler; sleep 0.2; done; rm filler", "root"
+        )
+    elif fault == "health checks":
+        cluster.run(f"{cluster.hooks}/health", "root")
+    else:
         cluster.restart_slurmd()
-    if planned.ending == "exit":
-        cluster.wait_gone(job)
-        return
-
-    def is_ready() -> bool:
-        return any(cluster.home.glob(f"ready.{job}.*"))
-
-    until(lambda: is_ready() or cluster.job_state(job) not in ("PENDING", "RUNNING"), f"job {job} to get going", 600)
-    cluster.run(f"scancel {job}" if planned.ending == "cancel" else f"scontrol requeue {job}", "root")
+    counts[fault] += 1
+    return (began, time.time()) if fault == "slurmd restarts" else None
 
 
-def soak(cluster: Cluster, jobs: int, seed: int) -> dict[str, int]:
-    """Returns counts that should all be 0."""
+def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str, int]]:
+    """Returns what happened, and the counts that should all be 0."""
+    dice, counts, away = random.Random(seed), Counter[str](), []
     long_job = cluster.submit("hold long-orphan --gpu nvidiactl; sleep 1d", "ben", "")
     cluster.ok("hold login --gpu nvidiactl", "ana")
     cluster.ok("hold daemon --gpu nvidiactl", "gpud")
     cluster.pid("long-orphan")
-    cluster.run_empty_job()
-    before = len(cluster.records())
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(lambda planned: run_job(cluster, planned), plan(jobs, seed)))
-    until(lambda: cluster.ok("squeue -h -o %A") == str(long_job), "the queue to empty", 600)
-    cluster.run_empty_job()
-    files = Counter(path.name.partition(".")[0] for path in cluster.home.iterdir())
-    return {
-        "jobs that never ran": max(0, jobs - len({path.name.split(".")[1] for path in cluster.home.glob("ready.*")})),
-        "jobs that found their GPU pinned": files["pinned"],
-        "GPUs pinned at the end": sum(map(cluster.pinned, range(GPUS))),
-        "bystanders signalled": files["harmed"]
-        + sum(not cluster.untouched(n) for n in ("long-orphan", "login", "daemon")),
+    cluster.ok("gpuleash health", "root")
+    before, plans = len(cluster.records()), plan(jobs, dice)
+    cluster.write("plan", "".join(line for _, _, line in plans))
+    cluster.write("seen", "", 0o666)
+    for user, gpu in sorted({each[:2] for each in plans}):
+        tasks = ",".join(str(index) for index, each in enumerate(plans) if each[:2] == (user, gpu))
+        options = f"--array={tasks}%{2 if gpu else 1} -o /dev/null {'--gres=gpu:1' * gpu}"
+        cluster.submit("exec ./job job", user, options)
+    while cluster.run("squeue -h -o %A").out != str(long_job):
+        time.sleep(dice.uniform(0, 2 * FAULT_SECONDS))
+        away += filter(None, [make_trouble(cluster, dice, counts)])
+    until(
+        lambda: cluster.run("gpuleash health; pgrep -f '[.]/job '", "root").code == 1, "the last leftovers to go", 600
+    )
+    cluster.ok("gpuleash health", "root")
+
+    seen = [line.split() for line in cluster.read("seen").splitlines()]
+    said = Counter(what for what, *_ in seen)
+    made, logged = Counter[int](), Counter[int]()
+    for _, job, count, _ in (line for line in seen if line[0] == "leaked"):
+        made[int(job)] += int(count)
+    for leak in (leak for leak in cluster.log("leak") if leak["outcome"] == "ended"):
+        logged[leak["job"]] += leak["processes"]
+    # srun fails by itself when it finds no slurmd.
+    failures = [(int(began), float(ended)) for what, _, began, ended in seen if what == "srun-failed"]
+    excused = [1 for began, ended in failures if any(began <= back and ended >= gone for gone, back in away)]
+    counts.update({"jobs": jobs, "processes leaked": sum(made.values()), "processes logged": sum(logged.values())})
+    counts.update({"checkpoints": said["saved"], "uses of a shared daemon": said["shared"]})
+    counts.update({"late servers": said["served"], "sruns that met no slurmd": len(excused)})
+    return counts, {
+        "jobs that never ran": jobs - len({job for what, job, *_ in seen if what == "ran"}),
+        "checkpoints lost": said["saving"] - said["saved"],
+        "signals to running work": said["harmed"]
+        + sum(not cluster.untouched(name) for name in ("long-orphan", "login", "daemon")),
+        "failed sruns": len(failures) - len(excused),
         "drains": len(cluster.log("drain")) + cluster.read("/var/log/slurmctld.log").count("DRAIN"),
+        "GPUs found pinned": said["pinned"] + sum(map(cluster.pinned, range(GPUS))),
+        "jobs whose count in the log is not what they leaked": sum(made[job] != logged[job] for job in made | logged),
         "files gained under /run/gpuleash": max(0, len(cluster.records()) - before),
     }
 
 
 def report(product: Product, jobs: int, seed: int) -> bool:
-    began = time.monotonic()
-    with Cluster(product, "GraceSeconds=1") as cluster:
-        findings = soak(cluster, jobs, seed)
-        leaks = [event for event in cluster.log("leak") if event["gpus"]]
-        endings = Counter(planned.ending for planned in plan(jobs, seed))
-        restarts = sum(planned.restarts_slurmd for planned in plan(jobs, seed))
-        print(
-            f"\nSoak, seed {seed}, {time.monotonic() - began:.0f} s: {jobs} jobs, {endings['cancel']} cancelled, "
-            f"{endings['requeue']} requeued, {restarts} slurmd restarts, {len(leaks)} GPU leaks ended."
-        )
-        print("".join(f"  {what}: {count}\n" for what, count in findings.items()), end="")
-        if any(findings.values()):
-            print(cluster.records(), cluster.notices(), cluster.story(), sep="\n")
-    return not any(findings.values())
+    began, nodes = time.monotonic(), -(-jobs // JOBS_PER_NODE)
+
+    def one_node(number: int) -> tuple[Counter[str], dict[str, int]]:
+        with Cluster(product, SETTINGS, SLURM, prepare=prepare) as cluster:
+            counts, findings = soak(cluster, len(range(number, jobs, nodes)), seed * 1000 + number)
+            if any(findings.values()):
+                story = Path(f"/var/tmp/gpuleash-soak-{seed}-{number}.txt")
+                parts = ("seen", "/var/log/gpuleash.jsonl", "/var/log/slurmd.log", "/var/log/slurmctld.log")
+                story.write_text("\n".join([*map(cluster.read, parts), *cluster.records()]))
+                print(f"{ ({what: count for what, count in findings.items() if count}) }: see {story}", flush=True)
+            return counts, findings
+
+    assert product.prefix  # Installed once, before the threads ask for it.
+    with ThreadPoolExecutor(10) as pool:
+        results = list(pool.map(one_node, range(nodes)))
+    print(f"\nSoak, seed {seed}, on {nodes} nodes, {time.monotonic() - began:.0f} s")
+    for part in zip(*results):
+        for what in dict.fromkeys(what for counts in part for what in counts):
+            print(f"  {what}: {sum(counts.get(what, 0) for counts in part)}")
+    return not any(count for _, findings in results for count in findings.values())

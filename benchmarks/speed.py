@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab.cluster import Cluster, has_cgroup_v1
+from lab.nvml import add_nvml
 from lab.product import Product
+from lab.waiting import until
 
 STOPWATCH = Path(__file__).with_name("stopwatch.py").read_text()
 CROWD = """
@@ -20,6 +22,23 @@ import os, sys
 fds = [(os.POSIX_SPAWN_DUP2, 0, fd) for fd in range(3, 100)]
 for _ in range(int(sys.argv[1])):
     os.posix_spawn("/bin/sleep", ["sleep", "900"], {}, file_actions=fds)
+"""
+FORGOTTEN = {
+    "monitor": "sh -c 'exec 9</dev/nvidia0; while date; do sleep 1; done'",
+    "web server": "python3 -m http.server -b 127.0.0.1 6006",
+}
+# In a hook's place. As a subreaper, it is also charged for a sweep that goes on in the background.
+TIMED = """#!/usr/bin/python3 -IS
+import ctypes, os, resource
+ctypes.CDLL(None).prctl(36, 1)
+if os.fork() == 0:
+    os.execv("/run/epilog", ["epilog"])
+os.closerange(0, 4)
+try:
+    while os.wait():
+        pass
+except ChildProcessError:
+    open("/run/cpu", "a").write(f"{sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])} ")
 """
 HOOK_MIB = 40
 
@@ -68,7 +87,7 @@ def quiet_epilog(product: Product) -> Iterator[Row]:
     with Cluster(product, "") as cluster:
         (ours, _), (bare, _) = stopwatch(cluster, 100, f"{cluster.hooks}/epilog", "/usr/bin/python3 -IS -c pass")
         assert not cluster.log()
-        yield Row("Clean Epilog, quiet node, against `python3 -IS -c pass`", ours, bare, 3)
+        yield Row("Clean Epilog, quiet node, against `python3 -IS -c pass`", ours, bare, 1.8)
 
 
 def busy_epilog(product: Product) -> Iterator[Row]:
@@ -119,10 +138,10 @@ def short_jobs(product: Product) -> Iterator[Row]:
     ours, plain, hooked = in_turn(3, jobs(options, True), jobs(options, False), jobs(options, False, "/bin/true"))
     yield Row("200 half-second jobs on 4 GPUs, end to end, against no gpuleash", ours, plain, 1.3)
     yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, 1.3)
-    # With every core busy starting jobs, this measures the start of two interpreters per job. It has no limit.
+    # With every core busy starting jobs, this measures the start of an interpreter per job.
     options = "--wrap true"
     ours, plain, hooked = in_turn(5, jobs(options, True), jobs(options, False), jobs(options, False, "/bin/true"))
-    yield Row("200 empty jobs, 64 at a time, against no gpuleash", ours, plain, math.inf)
+    yield Row("200 empty jobs, 64 at a time, against no gpuleash", ours, plain, 1.8)
     yield Row("The same with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
 
 
@@ -145,7 +164,45 @@ def crashed_rank(product: Product) -> Iterator[Row]:
     cgroup = {"ProctrackType": "proctrack/cgroup"}
     with Cluster(product, "") as leashed, Cluster(product, slurm=cgroup, leash=False) as tracked:
         times = in_turn(7, lambda: crash(leashed), lambda: crash(tracked))
-        yield Row("From a crashed rank to a free GPU, 126 workers, later than proctrack/cgroup by", *times, 1, "s")
+        yield Row("From a crashed rank to a free GPU, 126 workers, later than proctrack/cgroup by", *times, 0.25, "s")
+
+
+def next_job(product: Product) -> Iterator[Row]:
+    def beside(forgotten: str, leash: bool) -> Callable[[], float]:
+        def measure() -> float:
+            with Cluster(product, "", {"KillWait": 30}, leash=leash, prepare=add_nvml) as cluster:
+                cluster.submit(f"{forgotten} >/dev/null 2>&1 & sleep 1; echo $EPOCHREALTIME >ended")
+                ended = float(until(lambda: cluster.read("ended"), "ana's job to end"))
+                until(lambda: cluster.job_state(1) != "RUNNING", "Slurm to hear of it")
+                cluster.submit("echo $EPOCHREALTIME >began", "ben")
+                return float(until(lambda: cluster.read("began"), "ben's job to begin")) - ended
+
+        return measure
+
+    for name, forgotten in FORGOTTEN.items():
+        times = in_turn(3, beside(forgotten, True), beside(forgotten, False))
+        yield Row(f"Another user's job start beside a forgotten {name}, later than with no gpuleash by", *times, 6, "s")
+
+
+def ranks_together(product: Product) -> Iterator[Row]:
+    def crash(ranks: int) -> Callable[[], float]:
+        def measure() -> float:
+            with Cluster(product, "", {"KillWait": 30}, prepare=add_nvml) as cluster:
+                cluster.write("/run/timed", TIMED, 0o755)
+                cluster.ok(
+                    f"cp {cluster.hooks}/epilog /run/epilog; mount --bind /run/timed {cluster.hooks}/epilog", "root"
+                )
+                rank = "exec hold rank$SLURM_PROCID --attached --workers 4"
+                job = cluster.submit(f"srun -O -n {ranks} sh -c '{rank}'")
+                cluster.kill(" ".join(str(cluster.pid(f"rank{number}")) for number in range(ranks)))
+                cluster.wait_gone(job)
+                until(lambda: cluster.run("pgrep -f '[/]epilog'").code, "the hooks to end")
+                assert sum(leak["processes"] for leak in cluster.log("leak")) == 4 * ranks
+                return sum(map(float, cluster.read("/run/cpu").split()))
+
+        return measure
+
+    yield Row("CPU time of the hooks when 80 ranks crash together, against 8", *in_turn(5, crash(80), crash(8)), 4)
 
 
 def leftovers(product: Product) -> Iterator[Row]:
@@ -168,7 +225,16 @@ def leftovers(product: Product) -> Iterator[Row]:
 def report(product: Product, only: str) -> bool:
     print("\n| Measure | Figure | Limit | Times |\n|---|---|---|---|", flush=True)
     passed = True
-    for measure in (quiet_epilog, busy_epilog, clean_step, short_jobs, crashed_rank, leftovers):
+    for measure in (
+        quiet_epilog,
+        busy_epilog,
+        clean_step,
+        short_jobs,
+        crashed_rank,
+        next_job,
+        ranks_together,
+        leftovers,
+    ):
         for row in measure(product) if only in measure.__name__ else ():
             print(row, flush=True)
             passed &= row.figure <= row.limit

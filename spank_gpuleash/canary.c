@@ -3,7 +3,7 @@
  *
  * Its death only hints at Slurm's SIGKILL: an admin or the OOM killer may have ended it, and after `scancel JOB.STEP`
  * even the controller calls the step RUNNING. So two more stand beside it. Slurm kills the twin in the same pass,
- * and cannot see the control, whose name has a space. Nobody else kills exactly the first two. */
+ * and cannot see the control, whose name has a space. A pattern that matches the first two matches it too. */
 #include "gpuleash.h"
 
 #include <sys/prctl.h>
@@ -11,7 +11,7 @@
 
 enum { CANARY, TWIN, CONTROL, BIRDS };
 
-static const char *const NAMES[BIRDS] = {"leash-canary", "leash-twin", "leash control"};
+static const char *const NAMES[BIRDS] = {"leash-canary", "leash-twin", "leash-canary c"};
 static pid_t birds[BIRDS];
 static int song = -1;
 

@@ -52,7 +52,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
 
     def __exit__(self, *error: object) -> None:
         self._meter.close()
-        self._journal.close()
+        self._journal.publish()
 
     def note(self, verdicts: list[Verdict], owned: list[Verdict], snapshot: Snapshot) -> None:
         """Cheap, so that the first signal is not held up."""
@@ -139,7 +139,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
             self._teller.leave_note(bool(in_the_way), list(self._waited_for.values()), self._verdicts, snapshot)
         self._teller.at_release(orders, self._verdicts, snapshot)
         self._events.waited(list(self._waited_for.values()), snapshot)
-        self._journal.close()
+        self._journal.publish()
         self._tidy(snapshot)
         self._caller.release(self._code)
 
@@ -180,7 +180,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
 
                 drain.resume(snapshot, self._survey.inquiry.controller, self._journal)
         self._meter.close()
-        self._journal.close()
+        self._journal.publish()
         self._tidy(snapshot)
         for key, entry in self._events.entries.items():
             entry["outcome"] = self._ledger.outcome(key) if entry["action"] == END else None

@@ -33,6 +33,8 @@ class Sweep:
         """`first` is a look that the observer has only just taken."""
         survey, ending = self.survey, self._ending
         with Attendant(survey, ending, self.journal, self._caller) as attendant:
+            if self._moment.kind.watches_ranks:  # NVML may veto.
+                survey.meter.first()
             snapshot = self.inquire(survey.look(first))
             while True:
                 self._caller.allow(TURN_SECONDS)
@@ -52,7 +54,7 @@ class Sweep:
     def inquire(self, snapshot: Snapshot) -> Snapshot:
         """The controller is asked here, once, or not at all."""
         observer, inquiry = self.survey.observer, self.survey.inquiry
-        if not snapshot.moment.kind.strangers:
+        if not (self._moment.kind.strangers or self._moment.kind.after_sigkill):
             return snapshot
         jobs, uids = inquiry.questions(self.decide(snapshot), snapshot)
         if not (jobs or uids):

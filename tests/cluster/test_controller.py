@@ -33,7 +33,7 @@ def test_job_states(cluster, ask):
         answers = ask(f"[(job, a.state, a.over) for job, a in controller.jobs({ids}).items()]")
         assert {job: rest for job, *rest in answers} == {job: expected[job] for job in ids}
     assert ask(f"controller.jobs([{done}])[{done}].ended > 0")
-    assert ask("[row[:3] for row in controller.jobs_on('node1')]") == [[running, "RUNNING", 6001]]
+    assert ask("[(job, a.state) for job, a in controller.jobs_on('node1')[6001].items()]") == [[running, "RUNNING"]]
 
 
 def test_drain_and_undrain(cluster, ask):

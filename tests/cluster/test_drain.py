@@ -91,13 +91,15 @@ def test_a_prolog_lets_no_job_start_on_a_survivors_gpu(cluster, gpus, starts):
     assert cluster.reason().startswith("gpuleash: pid")
 
 
-def test_health_cleans_up_after_a_killed_slurmstepd_while_its_job_stays_running(cluster):
+def test_what_a_killed_slurmstepd_left_is_its_jobs(cluster):
     job = cluster.allocate()
     cluster.start(f"srun --jobid={job} sh -c 'hold leak; exec hold task --attached --gpu none'")
     cluster.kill(cluster.status(cluster.pid("task"), "PPid"))
     cluster.wait_dead(cluster.pid("task"))
     assert health(cluster) == 0
-    assert (cluster.pinned(), cluster.job_state(job)) == (False, "RUNNING")
+    assert cluster.untouched("leak")
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free()
 
 
 def test_health_cleans_up_after_a_lost_epilog(boot):

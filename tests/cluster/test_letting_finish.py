@@ -2,6 +2,8 @@
 
 import pytest
 
+from lab.waiting import until
+
 
 @pytest.fixture
 def cluster(boot):
@@ -20,6 +22,7 @@ def test_a_trainer_saves_after_scancel_has_killed_its_shell(cluster, launch):
 
 
 def test_a_leftover_that_works_gets_no_signal_and_nor_do_its_idle_workers(cluster):
+    cluster.configure("GraceSeconds=8")
     cluster.ok("srun --gres=gpu:1 hold writer --works 3 --workers 2")
     assert cluster.next_job_finds_gpus_free()
     assert cluster.exists("writer.worked")
@@ -35,7 +38,8 @@ def test_a_leftover_may_save_on_gpuleashs_own_sigterm(cluster):
 def test_a_log_filter_drains_its_pipe(cluster):
     slow = "while read line; do sleep 0.05; echo $line; done >log"
     cluster.complete(f"seq 40 > >({slow})")
-    assert cluster.read("log").split()[-1] == "40"
+    until(lambda: cluster.read("log").endswith("40\n"), "the last line")
+    assert not cluster.log("signal")
 
 
 def test_the_grace_ends_a_leftover_that_never_stops_working(boot):

@@ -28,16 +28,27 @@ def cluster(boot):
     return cluster
 
 
-def leak_a_client(cluster):
-    cluster.complete("hold leak; (cat leak.pid; echo; echo 31000) >/tmp/clients")
+def leak_a_client(cluster, how="--stubborn"):
+    cluster.complete(f"hold leak {how}; (cat leak.pid; echo; echo 31000) >/tmp/clients")
 
 
-def test_a_client_is_ended_through_its_daemon_before_any_signal_and_the_server_stays(cluster):
+def test_a_client_is_ended_through_its_daemon_between_sigterm_and_sigkill_and_the_server_stays(cluster):
     leak_a_client(cluster)
-    assert cluster.read("/tmp/asked").split() == ["/tmp/mps0", "4242", str(cluster.pid("leak"))]
+    assert cluster.read("/tmp/asked").split() == ["/tmp/mps0", "4242", str(cluster.pid("leak")), "TERM"]
     assert not cluster.pinned(0)
     cluster.ok("gpuleash health", "root")
     assert cluster.untouched("server")
+
+
+def test_a_client_that_saves_on_sigterm_keeps_its_gpu_to_do_so(cluster):
+    leak_a_client(cluster, "--saves 0.1")
+    assert cluster.exists("leak.saved") and not cluster.exists("/tmp/asked")
+
+
+def test_a_client_that_sigterm_would_kill_is_ended_through_its_daemon_first(cluster):
+    leak_a_client(cluster, "--exec /bin/sleep 900")
+    assert str(cluster.pid("leak")) in cluster.read("/tmp/asked").split()
+    assert [event["signal"] for event in cluster.log("signal")] == ["SIGTERM"]
 
 
 def test_a_daemon_that_hangs_does_not_save_the_client(cluster):

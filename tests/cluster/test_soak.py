@@ -1,8 +1,8 @@
-from benchmarks.soak import soak
+from benchmarks import soak
 
 
-def test_a_short_soak_finds_nothing(boot):
-    cluster = boot("GraceSeconds=1")
-    findings = soak(cluster, jobs=40, seed=1)
+def test_a_short_soak_finds_no_harm(boot):
+    cluster = boot("GraceSeconds=3", soak.SLURM, prepare=soak.prepare)
+    counts, findings = soak.soak(cluster, jobs=30, seed=1)
     assert findings == dict.fromkeys(findings, 0)
-    assert len([event for event in cluster.log("leak") if event["gpus"]]) >= 20
+    assert counts["processes leaked"] >= 20 and counts["checkpoints"]

@@ -55,4 +55,4 @@ def test_gpuleash_job_keeps_a_steps_daemon_until_the_job_ends(cluster, launch):
 def test_a_mistyped_option_is_refused_with_its_choices(cluster):
     done = cluster.run("srun --gpuleash=jbo true")
     assert done.code != 0
-    assert "--gpuleash takes job or step" in done.err
+    assert "--gpuleash takes job, step or rank" in done.err

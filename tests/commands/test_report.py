@@ -145,7 +145,7 @@ def test_a_damaged_line_is_counted_and_adds_nothing(over, line):
 
 
 def test_what_precedes_the_cut_in_a_compressed_log_counts(over):
-    data = gzip.compress(leak()) + gzip.compress(leak() * 50)[:30]
+    data = gzip.compress(leak(), mtime=0) + gzip.compress(leak() * 50)[:30]
     assert (over(data)["total"]["leaks"], over(data)["damaged_lines"]) == (1, 1)
     assert "Skipped 1 damaged line, in " in over(data, as_json=False)
 
@@ -333,7 +333,7 @@ def test_what_gathered_the_logs_is_not_damage(over, front):
 
 
 @pytest.mark.parametrize(
-    "data", [b"node1: cat: Permission denied\n", b"---\nnode1\n", leak(version=2), gzip.compress(leak())[:20]]
+    "data", [b"node1: cat: Permission denied\n", b"---\nnode1\n", leak(version=2), gzip.compress(leak(), mtime=0)[:20]]
 )
 def test_input_with_no_event_in_it_is_an_error(over, data):
     assert over(data, as_json=False, code=1) == ""

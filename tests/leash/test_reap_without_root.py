@@ -72,7 +72,7 @@ def test_live_work_is_spared(cluster):
     cluster.submit("hold daemon --gpu 1; srun hold task --attached --gpu 1")
     allocation = cluster.allocate()
     cluster.ok(f"srun --jobid {allocation} hold between-steps --gpu 2; hold over-ssh --gpu 3")
-    leak(cluster, "left")
+    leak(cluster, "left", "--gpu 2")
     cluster.pid("task")
     cluster.ok("srun sh -c 'hold own-job --gpu 1; gpuleash reap'")
     assert not cluster.alive(cluster.pid("left"))
@@ -138,7 +138,7 @@ def test_a_live_job_of_another_user_is_not_taken_for_a_forgotten_one(boot, priva
 
 def test_hidepid_does_not_get_in_the_way(cluster):
     cluster.submit("hold daemon --gpu 1; hold task --attached --gpu 1")
-    leak(cluster, "left")
+    leak(cluster, "left", "--gpu 2")
     cluster.pid("task")
     cluster.ok("mount -o remount,hidepid=2 /proc", "root")
     cluster.ok("gpuleash reap")

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from gpuleash.end import signals
-from gpuleash.model import KILL, RELAYED, TERM, WORKED, Key, Snapshot, Verdict
+from gpuleash.model import END, KILL, RELAYED, TERM, WORKED, Key, Snapshot, Verdict
 from gpuleash.node.claims import Claims
 from gpuleash.rule import finished
 from gpuleash.rule.finished import MOMENT_SECONDS, Order
@@ -32,9 +32,10 @@ class Ending:
 
     def plan(self, verdicts: list[Verdict], snapshot: Snapshot) -> list[Order]:
         self._clocks = self._clocks.after(verdicts, snapshot)
-        for key, trace in snapshot.traces.items():  # For a sweep that takes over.
-            if trace.stirred and finished.has_worked(trace):
-                self._claims.take(key, WORKED)
+        for verdict in verdicts:  # For a sweep that takes over.
+            watched = verdict.action == END or verdict.reason == "dead-rank-worker"
+            if watched and finished.has_worked(snapshot.traces[verdict.process.key]):
+                self._claims.take(verdict.process.key, WORKED)
         return finished.plan(verdicts, snapshot, self._clocks)
 
     def due(self, orders: Sequence[Order], snapshot: Snapshot) -> list[Order]:

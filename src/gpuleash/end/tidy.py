@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuleash.model import Snapshot
+from gpuleash.model import NEVER, Snapshot
 from gpuleash.node import state
 
 TYPE_CHECKING = False
@@ -45,11 +45,14 @@ def tidy(snapshot: Snapshot, sought: Collection[int], complete: bool, unfinished
                 pass
     if not moment.kind.drains:  # The others do not look at every stranger.
         return
+    unmarked = [process for process in snapshot.suspects.values() if process.devices and not process.mark]
     done = {job for job, answer in snapshot.answers.items() if answer.over}
     for job in (job for each in records.jobs.values() for job in each):
         # With `keep`, a record that has an end may be serving the job's next run.
         over = job.ended and job.ended > (job.began or 0) and (job.job == moment.job or not job.keep)
-        if job.job not in in_use and (over or job.job in done):
+        # Under Unowned=adopt, it is the only exact evidence for a holder that began while the job ran.
+        adopts = any(p.uid == job.uid and (job.began or NEVER) < p.started < (job.ended or NEVER) for p in unmarked)
+        if job.job not in in_use and not adopts and (over or job.job in done):
             state.remove(state.job_path(job))
             state.remove(state.busy_path(job.job))
             done.add(job.job)

@@ -53,25 +53,25 @@ class Examiner:
     ) -> dict[int, Process]:
         """Those that have ended meanwhile are left out. The fds of an unmarked process of `live_jobs` stay unread."""
         found = {process.pid: process for process in processes}
+        learnt: dict[int, dict[str, object]] = {pid: {} for pid in found}
 
         def look(pid: int) -> None:
-            facts: dict[str, object] = {}
-            process = found[pid]
+            facts, reading = (
+                learnt[pid],
+                _Reading(found[pid], self._devices, learnt[pid], self._last, pid in self._wedged),
+            )
             try:
-                _Reading(process, self._devices, facts, self._last, pid in self._wedged).run(
-                    wants_environ(process), live_jobs, lambda: found.__setitem__(pid, process.but(**facts))
-                )
+                reading.run(wants_environ(found[pid]), live_jobs)
             except GONE:
-                facts = {"start": None, "unseen": ""}
+                facts.update(start=None, unseen="")
             except TooMuch as limit:
                 facts["unseen"] = f"it has {limit}"
             except (OSError, ValueError) as error:
                 facts["unseen"] = str(error)
-            found[pid] = process.but(**facts)
 
         stuck = deadline.each(look, list(found), READ_SECONDS)
         self._wedged = self._wedged.intersection(found).union(stuck)
-        examined = {pid: p.but(unseen=HANGS) if pid in stuck else p for pid, p in dict(found).items()}
+        examined = {pid: p.but(**learnt[pid] | ({"unseen": HANGS} if pid in stuck else {})) for pid, p in found.items()}
         examined = {pid: p for pid, p in examined.items() if p.start is not None or p.unseen}
         self._last, now = {p.key: p for p in examined.values()}, proc.now()
         self.traces = {key: Trace.after(self.traces.get(key), p, now) for key, p in self._last.items()}
@@ -91,7 +91,7 @@ class _Reading:
     ) -> None:
         self._process, self._devices, self._facts, self._last, self._wedged = process, devices, facts, last, wedged
 
-    def run(self, environ: bool, live_jobs: frozenset[int], publish: Callable[[], None]) -> None:
+    def run(self, environ: bool, live_jobs: frozenset[int]) -> None:
         process, facts = self._process, self._facts
         if self._wedged and (process.pid, 0) in self._last:  # Even its start time could not be read.
             return facts.update(unseen=HANGS)
@@ -105,7 +105,6 @@ class _Reading:
                 raise ProcessLookupError
             facts.update(start=found.start, name=found.name, session=found.session, terminal=found.terminal, cpu=cpu)
             facts.update(forked=bool(found.flags & proc.PF_FORKNOEXEC))
-            publish()
             if self._wedged and before:
                 return facts.update({field: getattr(before, field) for field in OPEN_FILES + ENVIRONMENT})
             if before and before.cpu == cpu and found.state == "S" and not (before.running or before.on_disk):
@@ -153,13 +152,9 @@ class _Reading:
                 continue
         else:
             return
-        if environ:
-            with open(os.open(f"task/{thread}/environ", os.O_RDONLY, dir_fd=folder), "rb") as file:
-                raw = file.read(MOST_ENVIRON_BYTES + 1)
-            if len(raw) > MOST_ENVIRON_BYTES:
-                raise TooMuch(f"more than {MOST_ENVIRON_BYTES >> 20} MiB of environment")
-            facts.update(parse_environ(raw))
-            if facts["job"] in live_jobs and not self._process.mark:
+        if environ and not self._process.mark:
+            self._read_environ(thread)
+            if facts["job"] in live_jobs:
                 return
         held, allowance = Holdings(), MOST_FDS
         try:
@@ -174,11 +169,20 @@ class _Reading:
                 held.devices = self._devices.in_maps(folder, thread)
             elif "nvidia-uvm" in held.devices:  # A fork inherits neither that mapping nor CUDA's threads.
                 named = any(each.name.startswith("cuda") for name, each in threads if int(name) != self._process.pid)
-                facts["has_context"] = True
+                facts.update(devices=frozenset(held.devices), has_context=True)  # In case its maps hang.
                 facts["has_context"] = named or "nvidia-uvm" in self._devices.in_maps(folder, thread)
         finally:
             facts.update(devices=frozenset(held.devices), sockets=frozenset(held.sockets))
         self._read_activity(held, [name for name, each in threads if each.state == "S"])
+        if environ and self._process.mark:
+            self._read_environ(thread)
+
+    def _read_environ(self, thread: str) -> None:
+        with open(os.open(f"task/{thread}/environ", os.O_RDONLY, dir_fd=self._folder), "rb") as file:
+            raw = file.read(MOST_ENVIRON_BYTES + 1)
+        if len(raw) > MOST_ENVIRON_BYTES:
+            raise TooMuch(f"more than {MOST_ENVIRON_BYTES >> 20} MiB of environment")
+        self._facts.update(parse_environ(raw))
 
     def _read_activity(self, held: Holdings, sleepers: list[str]) -> None:
         reads = frozenset(inode for inode, mode in held.pipes.values() if mode & stat.S_IRUSR)

@@ -67,6 +67,17 @@ class Controller:
             found.setdefault(row.uid, {})[row.job] = _answer(row, asked)
         return found
 
+    def gpus(self, job: int, node: str) -> str:
+        """Slurm's indexes of the job's GPUs on the node: `Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:3(IDX:0,2-3)`."""
+        try:
+            shown = programs.run(["scontrol", "--details", "show", "job", str(job)], SECONDS, self._env)
+        except programs.ProgramError as error:
+            raise ControllerError(str(error)) from None
+        rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES=(.*)", shown, re.MULTILINE)
+        given = ",".join(gres for nodes, gres in rows if node in slurmconf.expand(nodes))
+        spans = re.findall(r"\bgpu[^(,]*\(IDX:([\d,-]+)\)", given)
+        return ",".join(index for span in spans for index in slurmconf.expand(f"[{span}]"))
+
     def node(self, node: str) -> NodeState:
         state, reason = self._ask("node", node)
         return NodeState(frozenset(re.findall("[A-Z_]+", state)), re.sub(r" \[\S+@[^\]]*\]$", "", reason or ""))

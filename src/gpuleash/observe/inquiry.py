@@ -27,6 +27,8 @@ class Inquiry:
     def questions(self, verdicts: Sequence[Verdict], snapshot: Snapshot) -> tuple[set[int], set[int]]:
         """The jobs to ask about, and the users whose jobs on this node to ask for."""
         moment, records = snapshot.moment, snapshot.records
+        if moment.kind.after_sigkill:
+            return {step.job for step in records.steps.values() if step.id == moment.step and step.gpus is None}, set()
         holders = [v for v in verdicts if v.process.devices and v.action != END and v.evidence in (MARK, ENVIRONMENT)]
         jobs = {v.job for v in holders if v.job} | {job for verdict in verdicts for job in verdict.jobs}
         if moment.kind.audits_records:  # After a lost Epilog, nothing else would ever ask.
@@ -42,7 +44,8 @@ class Inquiry:
         jobs = {job for job in jobs - snapshot.answers.keys() if stepless_for(job) >= moment.kind.asks_after}
         # An orphan whose job turns out to have ended before it began is unowned too.
         unowned = [v for v in verdicts if v.reason in ("unowned", "job-not-over") and not v.step]
-        uids = {v.process.uid for v in unowned if v.settings.unowned != "report"}
+        wanted = any(each.unowned != "report" for each in (snapshot.settings, *snapshot.settings.partitions.values()))
+        uids = {verdict.process.uid for verdict in unowned if wanted}
         if moment.only_job is not None or (moment.only_uid is not None and moment.kind.ends):
             uids = set()
         return jobs, {uid for uid in uids if is_ordinary(uid, snapshot.uid_min)}

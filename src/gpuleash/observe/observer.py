@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpuleash import moments
-from gpuleash.model import Job, Key, Process, Snapshot, Step, is_ordinary
+from gpuleash.model import Job, Key, Process, Snapshot, Step, gpu_numbers, is_ordinary, slurm_indexes
 from gpuleash.moments import Moment
 from gpuleash.node import accounts, proc, state
 from gpuleash.observe.scan import Scan
@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuleash.node.examine import Examiner
 
-MOST_NEIGHBOURS = 64
+MOST_NEIGHBOURS = 32
 TRESPASS = "trespass"  # The claim on a running job's process that is on another's GPU.
 
 
@@ -95,12 +95,12 @@ class Observer:
         return moment.kind.daemons or is_ordinary(uid, self.known.uid_min)
 
     def _neighbours(self, snapshot: Snapshot) -> list[int]:
-        """Before a job gets GPUs, who may be on them: known trespassers, and a few processes of jobs with none."""
-        moment, steps = snapshot.moment, snapshot.records.steps
-        own = steps.get(moment.step or 0)
-        if not moment.kind.precedes_work or not (own.gpus if own else moment.gpus):
+        """Before a job gets GPUs, who may be on them: known trespassers, and the top few programs of other jobs."""
+        if not _gpus_to_get(snapshot):
             return []
-        others = [step for step in map(steps.__getitem__, snapshot.live) if step.job != moment.job and step.gpus == ""]
+        others = (
+            step for step in map(snapshot.records.steps.__getitem__, snapshot.live) if step.job != snapshot.moment.job
+        )
         pids = [pid for step in others for pid in proc.children(step.stepd[0]) if proc.mark_of(pid)]
         for pid in pids:
             pids += proc.children(pid) if len(pids) < MOST_NEIGHBOURS else ()
@@ -128,10 +128,19 @@ class Observer:
             return False
         for process in snapshot.suspects.values():
             step = snapshot.marked_step(process)
-            if process.devices or process.unseen or kind.after_sigkill:
+            if step and step.id in snapshot.live and kind.precedes_work:  # A neighbour. Slurm's index is a fair guess.
+                if _gpus_to_get(snapshot).intersection(gpu_numbers(process.devices)):
+                    return False
+            elif process.devices or process.unseen or kind.after_sigkill:
                 return False
             if step and kind.forewarns and not (kind.ends and snapshot.output_of(step.job)):
                 return False
             if step and snapshot.job_end(step) is not None and snapshot.settings_of(step.job, step).scope == "all":
                 return False
         return True
+
+
+def _gpus_to_get(snapshot: Snapshot) -> frozenset[int]:
+    """Slurm's indexes of the GPUs of the job or step that waits to start."""
+    moment, step = snapshot.moment, snapshot.records.steps.get(snapshot.moment.step or 0)
+    return slurm_indexes((step.gpus if step else moment.gpus) or "") if moment.kind.precedes_work else frozenset()

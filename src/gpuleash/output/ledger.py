@@ -91,6 +91,8 @@ class Ledger:
         over = len(gone) == len(members)
         if members and not groups and (over or snapshot.now > leak["logged"] + FOLLOW_SECONDS):
             self._log_followed(leak, frozenset().union(*devices.values()), over, snapshot)
+        if groups:  # Whoever waits for these claims to go then finds the log and the metrics written.
+            self._journal.publish()
         for key in gone:
             for kind in LOGGED.values():
                 self._claims.drop(key, kind)

@@ -41,6 +41,7 @@ class Journal:
         self._settings, self._writes = chosen, writes
         self._common = {"node": node, "moment": moment, "mode": chosen.mode}
         self._pending: list[Event] = []
+        self._published: tuple[int, dict[str, float]] | None = None
         self._broken: set[str] = set()
         self.events: list[Event] = []  # All but the verdicts, of which there may be thousands.
         self.gauges: dict[str, float] = {}
@@ -66,12 +67,19 @@ class Journal:
         said, self._pending = events + self._pending, []  # syslog is the place left for the log's own failure.
         self._write("syslog", lambda: _to_syslog(said))
 
-    def close(self) -> None:
+    def publish(self) -> None:
+        """Flush, and bring the metrics up to date."""
         self.flush()
-        if self._writes and (path := self._settings.metrics_file):
+        if (
+            self._writes
+            and (path := self._settings.metrics_file)
+            and self._published != (len(self.events), self.gauges)
+        ):
             from gpuleash.output import metrics
 
-            self._write(path, lambda: metrics.update(path, self.events, self.gauges))
+            new = self.events[self._published[0] if self._published else 0 :]
+            self._published = len(self.events), dict(self.gauges)
+            self._write(path, lambda: metrics.update(path, new, self.gauges))
         self.flush()
 
     def _write(self, place: str, write: Callable[[], None]) -> None:
@@ -92,7 +100,7 @@ def complain(message: str) -> None:
     moment = os.environ.get("SLURM_SCRIPT_CONTEXT", "").removeprefix("gpuleash:").removesuffix("_slurmd")
     journal = Journal(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, moment)
     journal.notice(message)
-    journal.close()
+    journal.publish()
 
 
 def _to_log(path: str, events: list[Event]) -> None:

@@ -11,11 +11,12 @@ import os
 from collections.abc import Sequence
 
 from gpuleash.end import custody
-from gpuleash.model import END, MARK, SPARE, Snapshot, Verdict, gpu_numbers, is_ordinary
+from gpuleash.model import END, KILL, MARK, SPARE, Snapshot, Verdict, gpu_numbers, is_ordinary
 from gpuleash.moments import Moment
 from gpuleash.node import job_output, state
 from gpuleash.node.claims import Claims
 from gpuleash.node.gpus import label
+from gpuleash.observe.observer import TRESPASS
 from gpuleash.output.describe import user_name
 from gpuleash.output.events import NOTICED_SECONDS
 from gpuleash.output.words import owner_name
@@ -109,25 +110,22 @@ class Teller:
         return snapshot.site.gpus(step.gpus if step else self._moment.gpus)
 
     def _occupants(self, verdicts: Sequence[Verdict], snapshot: Snapshot) -> list[str]:
-        """A line for each of the job's GPUs that someone else holds. A job that Slurm gave it to as well may."""
-        lines = []
-        for gpu in sorted(self._own_gpus(snapshot) or ()):
-            for verdict in verdicts:
-                process, running = verdict.process, snapshot.running.get(verdict.job or 0)
-                shares = running and gpu in (snapshot.site.gpus(running.gpus) or ())
-                person = verdict.job or is_ordinary(process.uid, snapshot.uid_min)
-                stays = verdict.job != self._moment.job and not custody.acts_on(verdict, self._moment)
-                if (
-                    gpu in gpu_numbers(process.devices)
-                    and person
-                    and stays
-                    and not shares
-                    and verdict.reason != "mps-server"
-                ):
-                    whose = f"user {user_name(process.uid, snapshot) or process.uid}, {owner_name(verdict.job, None)}"
-                    lines.append(f"GPU {gpu} is already held by pid {process.pid} ({whose}). Tell the node's admin.")
-                    break
-        return lines
+        """A line for each of the job's GPUs that someone else holds, and is not about to give up."""
+        lines = {}
+        for verdict in (v for v in verdicts if v.job != self._moment.job and v.reason != "mps-server"):
+            process, running = verdict.process, snapshot.running.get(verdict.job or 0)
+            leaving = custody.acts_on(verdict, self._moment) and not snapshot.claim(process, KILL)
+            if leaving or not (verdict.job or is_ordinary(process.uid, snapshot.uid_min)):
+                continue
+            held = set(gpu_numbers(process.devices | verdict.stake))
+            given = (running and snapshot.site.gpus(running.gpus)) or frozenset()
+            # CUDA may open every GPU to use one. `health` asks NVML about that, and leaves a claim.
+            if given and held.issuperset(snapshot.site.minors or ()) and not snapshot.claim(process, TRESPASS):
+                continue
+            whose = f"user {user_name(process.uid, snapshot) or process.uid}, {owner_name(verdict.job, None)}"
+            for gpu in (held - given) & (self._own_gpus(snapshot) or frozenset()):
+                lines[gpu] = f"GPU {gpu} is already held by pid {process.pid} ({whose}). Tell the node's admin."
+        return [lines[gpu] for gpu in sorted(lines)]
 
     def _to_forewarn(self, verdicts: Sequence[Verdict], snapshot: Snapshot) -> list[Verdict]:
         """What will go with the job. A batch script's GPU holders are named at once, as the grace may be long."""
@@ -177,12 +175,8 @@ class Teller:
             first, step = group[0], group[0].step
             what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
             tasks = ", ".join(map(str, sorted({verdict.process.task for verdict in group})))
-            what = what.format(
-                step=owner_name(first.job, step.name if step else None),
-                task=tasks,
-                node=step and step.node,
-                job=first.job,
-            )
+            whose = owner_name(first.job, step.name if step else None)
+            what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)
             line = f"{pattern.format(what=_counted(group, what))} {advice}"
             printed = self._has_stderr and first.job == self._moment.job and _print(line)
             if not printed and self._moment.writes and (batch := snapshot.output_of(first.job)):

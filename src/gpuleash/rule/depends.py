@@ -18,6 +18,8 @@ from gpuleash.model import (
 )
 from gpuleash.rule import unmarked, whose
 
+FIRST_PANE_SECONDS = 2.0
+
 
 def spare_what_is_used(verdicts: dict[int, Verdict], snapshot: Snapshot) -> dict[int, Verdict]:
     # A crashed rank's workers hold its sockets, and serve nobody. What Slurm is killing is not the rule's to spare.
@@ -100,17 +102,22 @@ def _works_for(verdict: Verdict, running: Running, snapshot: Snapshot) -> str | 
         return site.gpus(indexes) or slurm_indexes(indexes)  # The two most often agree, and this only spares.
 
     held, ended = set(gpu_numbers(process.devices)), NEVER if verdict.since is None else verdict.since
-    own = minors(record.gpus if record else "") | minors((verdict.step and verdict.step.gpus) or "")
+    own = minors(record.gpus if record else "") | minors((verdict.step and verdict.step.gpus) or process.gpus)
     theirs = held & minors(running.gpus)
-    # The finished job's own GPU may be the other's by now, but what was on it before that is not.
-    if (theirs - own and running.began < max(ended, process.started)) or (
-        theirs and process.started > max(ended, running.began)
-    ):
+    if theirs - own and running.began < max(ended, process.started):
         return "on-jobs-gpu"
-    in_pane = any(map(unmarked.is_multiplexer, snapshot.ancestors(process)))
-    if in_pane and process.started >= running.began - 0.01 and not (held & own or (verdict.stake and own and not held)):
-        return "shared-terminal"  # A pane has its server's mark and environment, whoever opened it.
-    return None
+    if theirs and process.started > max(ended, running.began):  # The finished job's own GPU may be the other's by now.
+        return "on-jobs-gpu"
+    return "shared-terminal" if _may_be_its_pane(process, running, snapshot) else None
+
+
+def _may_be_its_pane(process: Process, running: Running, snapshot: Snapshot) -> bool:
+    """A pane has its server's mark, environment and so GPUs, whoever opened it. Only the times can tell."""
+    line = [process, *snapshot.ancestors(process)]
+    at = next((at for at, above in enumerate(line) if at and unmarked.is_multiplexer(above)), 0)
+    work = next((p for p in reversed(line[:at]) if p.devices), process)
+    came_with_server = running.began < line[at].started and work.started < line[at].started + FIRST_PANE_SECONDS
+    return bool(at) and work.started >= running.began - 0.01 and not came_with_server
 
 
 def _follow_connections(

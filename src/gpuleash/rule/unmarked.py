@@ -58,7 +58,7 @@ def judge(spared: Verdict, orphan: Process | None, snapshot: Snapshot) -> Verdic
     told = snapshot.claim(process, TERM) or snapshot.claim(process, RELAYED)
     if orphan and orphan.job and (verdict := _by_environment(spared, orphan, orphan.job, snapshot)):
         return verdict
-    if spared.settings.unowned == "adopt" and (verdict := _by_start(spared, snapshot)):
+    if snapshot.jobs_of and (verdict := _by_start(spared, snapshot)):
         return verdict
     # SIGTERM may have ended the orphan that was its evidence.
     if told and told.job and (verdict := _by_environment(spared, process, told.job, snapshot)):
@@ -111,8 +111,12 @@ def _by_start(spared: Verdict, snapshot: Snapshot) -> Verdict | None:
     top = next((p for p in reversed(lines[0]) if _possible_jobs(p, snapshot)), None)
     if top is None or lines[0].index(process) > lines[0].index(top):
         return None
+    if any(older.devices for older in lines[0][lines[0].index(top) + 1 :]):  # It is a worker of older work.
+        return None
     # What runs under an older process may have been started for a newer job.
     ends = {job: end for line in lines for p in line for job, end in _possible_jobs(p, snapshot, True).items()}
+    if any(snapshot.settings_of(job).unowned != "adopt" for job in ends):
+        return None
     last = max(ends, key=lambda job: NEVER if ends[job] is None else ends[job] or 0)
     adopted = spared.but(job=last, jobs=tuple(sorted(ends)), settings=snapshot.settings_of(last))
     if None in ends.values():
@@ -138,6 +142,9 @@ def _possible_jobs(process: Process, snapshot: Snapshot, in_doubt: bool = False)
     """The jobs that its user surely had here when it began, or with `in_doubt` may have had, each with its end."""
     asked, jobs = snapshot.jobs_of.get(process.uid, (LONG_AGO, {}))
     found = {}
+    for past in (record for each in snapshot.records.jobs.values() for record in each if record.uid == process.uid):
+        if process.uid in snapshot.jobs_of and past.began and past.began < process.started < (past.ended or 0):
+            found[past.job] = past.ended  # The controller may have forgotten it.
     for job, answer in jobs.items():
         record, end = snapshot.records.job(job, snapshot.moment.node), _end_of(job, answer, snapshot)
         began = min((record and record.began) or NEVER, NEVER if answer.started is None else answer.started + 1)

@@ -47,6 +47,8 @@ def pins(verdict: Verdict, snapshot: Snapshot) -> bool:
     """A supervisor counts as its workers did, because it may be about to start another."""
     if verdict.process.devices:
         return pins_memory(verdict.process, snapshot)
+    if verdict.process.unseen:
+        return snapshot.pinned != frozenset()
     return bool(verdict.stake) and (snapshot.pinned is None or snapshot.once_pinned)
 
 

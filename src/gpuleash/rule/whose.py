@@ -65,7 +65,7 @@ def _of_step(spared: Verdict, step: Step, snapshot: Snapshot) -> Verdict:
     process, settings, moment = spared.process, spared.settings, snapshot.moment
     live, job_end, seen = step.id in snapshot.live, snapshot.job_end(step), snapshot.claim(process, SEEN)
     if spared.evidence == DESCENT and (live or (step.ended is None and job_end is None)):
-        if live and moment.kind.after_sigkill and moment.step == step.id and _is_hidden(process, snapshot):
+        if live and _had_sigkill(step, snapshot) and _is_hidden(process, snapshot):
             # Slurm drains the node if it stays, so its grace is no longer than Slurm's patience.
             since = moment.time - max(0, settings.grace_seconds - moment.limit)
             return spared.but(action=END, reason="hidden-task", since=since, hurry=True)
@@ -127,6 +127,13 @@ def _condemned(spared: Verdict, step: Step, reason: str, since: float) -> Verdic
 
 def _without_gpu(spared: Verdict) -> Verdict:
     return spared.but(action=CANNOT_SEE, reason="unreadable") if spared.process.unseen else spared.but(reason="no-gpu")
+
+
+def _had_sigkill(step: Step, snapshot: Snapshot) -> bool:
+    """The shim has confirmed that it was Slurm's. For an older shim, which only saw its canary die, the controller."""
+    answer = snapshot.answers.get(step.job)
+    confirmed = step.gpus is not None or (answer is not None and answer.state not in ("RUNNING", "SUSPENDED"))
+    return snapshot.moment.kind.after_sigkill and snapshot.moment.step == step.id and confirmed
 
 
 def _is_hidden(process: Process, snapshot: Snapshot) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from gpuleash import settings, sweep
 from gpuleash.cli.doctor import RECONFIGURE, Findings, error, is_full, ok, tighten, warning
 from gpuleash.cli.doctor.patient import Patient
+from gpuleash.model import is_ordinary
 from gpuleash.node import accounts, deadline, trust
 
 UNLIMITED = 65534  # And above. It is Slurm's default for the scripts' timeouts.
@@ -108,7 +109,7 @@ def _log(path: str) -> Findings:
     if path.startswith(OWN_OUTPUT):
         yield warning(f"LogFile={path} is each hook's own output, so nothing is logged", other)
     elif Path(path).is_fifo():
-        users = accounts.is_ordinary(os.stat(path).st_uid, accounts.uid_min())
+        users = is_ordinary(os.stat(path).st_uid, accounts.uid_min())
         if weak := trust.weak_point(path) or (path if users else None):
             yield warning(f"a user can write to {weak}, so nothing is logged", tighten(weak))
     else:

@@ -9,6 +9,7 @@ from gpuleash.node.nvml import Gpu
 class Signs:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self._has_nvml = False
         self._unsafe: list[str] = []
         self._useless: list[str] = []
 
@@ -24,6 +25,7 @@ class Signs:
 
     def of_nvml(self, gpu: Gpu | None, workers: list[int], monitors: list[Process]) -> None:
         """`monitors` have used NVML alone, as nvidia-smi does."""
+        self._has_nvml = gpu is not None
         if gpu:
             self._note("NVML blames no worker", not any(pid in workers for pid, _ in gpu.blamed), self._useless)
             apart = not any("nvidia-uvm" in monitor.devices for monitor in monitors)
@@ -32,6 +34,8 @@ class Signs:
     def verdict(self) -> str:
         if self._unsafe:
             return f"NOT SAFE with this driver. Do not use it, as it is not true that {self._unsafe[0]}"
+        if not self._has_nvml:
+            return "not proven, because the signs that need NVML could not be checked"
         if self._useless:
             return f"safe with this driver, but it would end nothing, as it is not true that {self._useless[0]}"
         return "safe with this driver"

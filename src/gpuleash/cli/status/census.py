@@ -14,7 +14,7 @@ from typing import Any
 from gpuleash import moments, rule, settings
 from gpuleash.cli import by_hand
 from gpuleash.end import drain
-from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Snapshot, gpu_numbers
+from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Running, Snapshot, gpu_numbers
 from gpuleash.node import meter, nvml, proc
 from gpuleash.node.deadline import Caller
 from gpuleash.node.gpus import Devices
@@ -45,7 +45,7 @@ def take() -> Document:
     with contextlib.closing(nvml.Nvml()) as session:
         deadline = time.monotonic() + NVML_SECONDS
         snapshot = sweep.inquire(snapshot)
-        drained = _drain(sweep.survey.inquiry, snapshot)
+        drained, allocations = _ask_controller(sweep.survey.inquiry, snapshot)
         try:
             readings, nvml_problem = session.read(deadline - time.monotonic()), None
         except nvml.Unavailable as error:
@@ -57,7 +57,8 @@ def take() -> Document:
     verdicts = [verdict for verdict in verdicts if verdict.process.pid != session.pid]
     entries, taken = describe(verdicts, snapshot), stock.trespasses(verdicts, snapshot, readings)
     for verdict, entry in zip(verdicts, entries):
-        killed, devices = snapshot.claim(verdict.process, KILL), verdict.process.devices or verdict.stake
+        killed = snapshot.claim(verdict.process, KILL)
+        devices = verdict.stake if verdict.process.exiting else verdict.process.devices
         entry.update(devices=sorted(devices), gpus=gpu_numbers(devices), taken=taken.get(verdict.process.key, ()))
         entry.update(killed=killed and round(snapshot.now - killed.time), mode=verdict.settings.mode)
     notices += [event["message"] for event in sweep.journal.events]
@@ -81,7 +82,9 @@ def take() -> Document:
         "leftovers": sum(entry["action"] == END for entry in holders),
         "nvml_problem": nvml_problem,
         "drain": drained,
-        "gpus": [_gpu(by_minor.get(number) or nvml.Gpu(number), holders, snapshot) for number in sorted(numbers)],
+        "gpus": [
+            _gpu(by_minor.get(number) or nvml.Gpu(number), holders, snapshot, allocations) for number in sorted(numbers)
+        ],
         "other_holders": _holder_groups(entry for entry in holders if not entry["gpus"]),
         "unseen": [_unseen_group(group) for group in _alike(unseen, "uid", "job", "step")],
         "notices": notices,
@@ -101,13 +104,19 @@ def _settings(node: str, notices: list[str]) -> settings.Settings:
         raise
 
 
-def _drain(inquiry: Inquiry, snapshot: Snapshot) -> Document | None:
-    """The reason that the node is out of service, if it is."""
+def _ask_controller(inquiry: Inquiry, snapshot: Snapshot) -> tuple[Document | None, list[Running]]:
+    """Why the node is out of service, and its jobs. Of one that has run no step here, only the controller knows."""
+    drained, jobs, node = None, dict(snapshot.running), snapshot.moment.node
+    if not snapshot.site.conf or inquiry.failed:
+        return drained, list(jobs.values())
     with contextlib.suppress(ControllerError):
-        state = inquiry.controller.node(snapshot.moment.node) if snapshot.site.conf and not inquiry.failed else None
-        if state and state.flags & drain.OUT_OF_SERVICE:
-            return {"reason": state.reason, "by_gpuleash": state.reason.startswith(drain.PREFIX)}
-    return None
+        state = inquiry.controller.node(node)
+        if state.flags & drain.OUT_OF_SERVICE:
+            drained = {"reason": state.reason, "by_gpuleash": state.reason.startswith(drain.PREFIX)}
+        for uid, theirs in inquiry.controller.jobs_on(node).items():
+            for job in (job for job, answer in theirs.items() if answer.state == "RUNNING" and job not in jobs):
+                jobs[job] = Running(job=job, uid=uid, began=snapshot.now, gpus=inquiry.controller.gpus(job, node))
+    return drained, list(jobs.values())
 
 
 def _gaps(observer: Observer) -> list[str]:
@@ -122,13 +131,15 @@ def _gaps(observer: Observer) -> list[str]:
     return gaps
 
 
-def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot) -> Document:
+def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot, allocations: list[Running]) -> Document:
     dead = meter.dead_pids(gpu)
     own = [entry for entry in holders if gpu.minor in entry["gpus"]]
     # With hidepid= it may only be hidden. In a container it may be the host's, unless a leftover explains it.
-    is_local = proc.has_host_pids() or any(entry["reason"] != "step-live" and entry["job"] for entry in own)
+    is_local = proc.has_host_pids() or any(
+        entry["action"] == END or entry["reason"] == "dead-rank-worker" for entry in own
+    )
     missing = False if is_local and os.access("/proc/1/stat", os.R_OK) else None
-    owners = [job for job in snapshot.running.values() if gpu.minor in (snapshot.site.gpus(job.gpus) or ())]
+    owners = [job for job in allocations if gpu.minor in (snapshot.site.gpus(job.gpus) or ())]
     return {
         "gpu": gpu.minor,
         "index": gpu.smi_index,

@@ -1,0 +1,193 @@
+#!/usr/bin/python3 -IS
+"""Runs inside a node: one job of the soak, by its line in the file `plan`. What it sees goes to the file `seen`."""
+
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+
+JOB = os.environ["SLURM_JOB_ID"]
+NAME = f"{JOB}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+GPU = f"/dev/nvidia{os.environ.get('SLURM_JOB_GPUS')}"
+IS_MARKED = resource.getrlimit(10)[0] > 0
+LIFE_SECONDS = 600
+
+
+def say(what: str, count: int = 1) -> None:
+    with open("seen", "a") as file:
+        file.write(f"{what} {JOB} {count} {time.time()}\n")
+
+
+def hold() -> None:
+    fcntl.flock(os.open(GPU, os.O_RDWR), fcntl.LOCK_SH)
+
+
+def detach() -> bool:
+    """Returns True in a daemon."""
+    if os.fork():
+        return False
+    os.setsid()
+    for fd in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+    return True
+
+
+def await_file(name: str) -> bool:
+    deadline = time.monotonic() + 30
+    while not os.path.exists(name) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return os.path.exists(name)
+
+
+def touch(name: str) -> None:
+    open(name, "w").close()
+
+
+def workers() -> None:
+    hold()
+    _, results = os.pipe()
+    for _ in range(4):
+        if os.fork() == 0:
+            while True:
+                os.write(results, bytes(1 << 16))
+    say("leaked", 4)
+
+
+def crash() -> None:
+    workers()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stubborn() -> None:
+    hold()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if detach():
+        time.sleep(LIFE_SECONDS)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    say("leaked")
+
+
+def save() -> None:
+    """Any signal loses the checkpoint."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for _ in range(3):
+        with open(f"checkpoint.{NAME}", "a") as file:
+            file.write("shard\n")
+        time.sleep(0.5)
+    os.unlink(file.name)
+    say("saved")
+    os._exit(0)
+
+
+def saver() -> None:
+    hold()
+    say("saving")
+    if os.fork() == 0:
+        save()
+
+
+def trainer() -> None:
+    """It saves on SIGTERM, under a parent that dies of that at once."""
+    if os.fork() == 0:
+        os.execv(__file__, [__file__, "train"])
+    os.wait()
+
+
+def train() -> None:
+    hold()
+    signal.signal(signal.SIGTERM, lambda *_: (say("saving"), save()))
+    os.system(f"until scancel {JOB}; do sleep 1; done >/dev/null 2>&1 &")
+    time.sleep(LIFE_SECONDS)
+
+
+def monitor() -> None:
+    """With no GPU and no mark, it cannot be known, and so leaves by itself."""
+    if detach():
+        for _ in range(LIFE_SECONDS if IS_MARKED else 10):
+            print(time.time(), flush=True)
+            time.sleep(1)
+        os._exit(0)
+    say("leaked", IS_MARKED)
+
+
+def late_server() -> None:
+    if detach():
+        signal.signal(signal.SIGTERM, lambda *_: (touch(f"hit.{NAME}"), os._exit(1)))
+        await_file(f"open.{NAME}")
+        hold()
+        touch(f"opened.{NAME}")
+        await_file(f"close.{NAME}")
+        touch(f"closed.{NAME}")
+        os._exit(0)
+
+
+def use_late_server() -> None:
+    srun("late_server")
+    touch(f"open.{NAME}")
+    await_file(f"opened.{NAME}")
+    srun("nothing")
+    time.sleep(4)  # Past its grace, if it were taken for the first step's.
+    touch(f"close.{NAME}")
+    say("served" if await_file(f"closed.{NAME}") and not os.path.exists(f"hit.{NAME}") else "harmed")
+
+
+def share() -> None:
+    """Use the user's one daemon, which this job starts if there is none."""
+    address = f"\0daemon-{os.getuid()}"
+    door = socket.socket(socket.AF_UNIX)
+    if door.connect_ex(address):
+        try:
+            door.bind(address)
+            door.listen(64)
+        except OSError:
+            return
+        if detach():
+            door.settimeout(None if IS_MARKED else 20)
+            clients = []
+            while True:
+                clients = [*clients[-20:], door.accept()[0]]
+        say("leaked", IS_MARKED)
+        door = socket.socket(socket.AF_UNIX)
+        door.connect(address)
+    began = time.monotonic()
+    door.settimeout(6)
+    try:
+        door.recv(1)
+    except socket.timeout:
+        return say("shared")
+    except OSError:
+        pass
+    say("harmed" if time.monotonic() > began + 1 else "too-late")  # It may have come as the daemon was being ended.
+
+
+def nothing() -> None:
+    pass
+
+
+def srun(what: str) -> None:
+    began = time.time()
+    code = os.waitstatus_to_exitcode(os.system(f"exec srun -Q {__file__} {what}"))
+    if code != {"crash": 137}.get(what, 0):
+        say("srun-failed", int(began))
+
+
+def job() -> None:
+    with open("plan") as plan:
+        what, in_step, ending = plan.readlines()[int(os.environ["SLURM_ARRAY_TASK_ID"])].split()
+    say("ran")
+    if "SLURM_JOB_GPUS" in os.environ and os.system(f"flock -xn {GPU} true"):
+        say("pinned")
+    srun(what) if in_step == "step" else globals()[what]()
+    if ending == "cancel" or (ending == "requeue" and NAME.endswith(".0")):
+        os.system(f"until {'scancel' if ending == 'cancel' else 'scontrol requeue'} {JOB}; do sleep 1; done")
+        time.sleep(LIFE_SECONDS)
+
+
+try:
+    globals()[sys.argv[1]]()
+finally:
+    os._exit(0)
