@@ -3,16 +3,21 @@
  *   cuInit=100     that call, or any other, gives this error. -1 hangs, and -2 crashes.
  *   MPS=1          the GPU is shared through MPS.
  *   FORK=frees     the memory does not pass to a forked child. With FORK=closes, nor does any device file.
+ *   SIGNS=thread   how a context shows: thread (the default), mapping, inherited-mapping or none.
+ *   NO_UVM=1       it never opens nvidia-uvm.
+ *   BLAME_FORKS=1  NVML lists a forked child.
  *   STALL=1        NVML blocks once the memory is taken.
  *   KNOB=slow0=5   set this knob of the NVML double once the memory is taken.
  */
 #include <fcntl.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -68,6 +73,8 @@ static void in_forked_child(void)
 {
 	const char *mode = getenv("FORK");
 
+	if (getenv("BLAME_FORKS"))
+		tell_nvml("blames", minor, getpid());
 	if (mode)
 		close(lock);
 	if (mode && !strcmp(mode, "closes")) {
@@ -86,7 +93,7 @@ int cuInit(unsigned flags)
 {
 	ENTER();
 	control = open("/dev/nvidiactl", O_RDWR | O_CLOEXEC);
-	uvm = open("/dev/nvidia-uvm", O_RDWR);
+	uvm = getenv("NO_UVM") ? -1 : open("/dev/nvidia-uvm", O_RDWR);
 	pthread_atfork(NULL, NULL, in_forked_child);
 	return flags ? INVALID_VALUE : SUCCESS;
 }
@@ -136,6 +143,31 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 	return attribute == 133 && device < GPUS ? SUCCESS : INVALID_VALUE;
 }
 
+static void *handle_events(void *named)
+{
+	prctl(PR_SET_NAME, "cuda-EvtHandlr");
+	sem_post(named);
+	for (;;)
+		pause();
+	return NULL;
+}
+
+static void show_context(const char *sign)
+{
+	static sem_t named;
+	pthread_t thread;
+	void *mapping;
+
+	if (!strcmp(sign, "thread") && !sem_init(&named, 0, 0) && !pthread_create(&thread, NULL, handle_events, &named))
+		sem_wait(&named);
+	if (!strstr(sign, "mapping"))
+		return;
+	if ((mapping = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, uvm, 0)) == MAP_FAILED)
+		abort();
+	if (!strcmp(sign, "mapping"))
+		madvise(mapping, 4096, MADV_DONTFORK);
+}
+
 /* Of the stand-ins, only nvidia0 can be mapped. */
 int cuDevicePrimaryCtxRetain(void **context, int device)
 {
@@ -144,6 +176,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device)
 	gpu = open_gpu();
 	inherited = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, gpu, 0);
 	madvise(mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE, gpu, 0), 4096, MADV_DONTFORK);
+	show_context(getenv("SIGNS") ?: "thread");
 	*context = &gpu;
 	return SUCCESS;
 }

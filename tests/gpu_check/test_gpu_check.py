@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.nvml import add_library, add_nvml, steer
+from lab.nvml import add_library, add_nvml, make_uvm_mappable, steer
 from lab.waiting import until
 
 CHECK = "gpuleash gpu-check"
@@ -64,6 +64,50 @@ def test_what_a_forked_child_inherits_is_shown(machine):
     assert section(done, "Rank's maps").count("/dev/nvidia0") == 2 and " dc" in section(done, "Rank's maps")
     assert section(done, "Worker's maps").count("/dev/nvidia0") == 1 and " dc" not in section(done, "Worker's maps")
     assert "CUDA 12.4" in section(done, "Versions")
+
+
+def missing_signs(done):
+    return re.findall(r"^.{18}NO  (.*)", done.out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("sign", ["thread", "mapping"])
+def test_rank_is_safe_with_either_sign_of_a_context(machine, sign):
+    make_uvm_mappable(machine)
+    done = check(machine, SIGNS=sign)
+    assert verdict(done) == (0, "passed"), done.out
+    assert section(done, "Signs for rank").split().count("yes") == 6 and not missing_signs(done)
+    assert section(done, "ReapAt=rank") == "safe with this driver"
+
+
+@pytest.mark.parametrize(
+    ("knobs", "env", "outcome", "missing"),
+    [
+        ({}, {"SIGNS": "none"}, "NOT SAFE", "a process with a context shows it"),
+        ({"opens_uvm": 1}, {}, "NOT SAFE", "NVML alone opens no nvidia-uvm"),
+        ({}, {"SIGNS": "inherited-mapping"}, "would end nothing", "a worker shows no context"),
+        ({}, {"BLAME_FORKS": 1}, "would end nothing", "NVML blames no worker"),
+    ],
+)
+def test_a_sign_that_the_driver_does_not_show_is_named_with_what_it_means_for_rank(
+    machine, knobs, env, outcome, missing
+):
+    make_uvm_mappable(machine)
+    steer(machine, **knobs)
+    done = check(machine, **env)
+    assert [sign.partition(",")[0] for sign in missing_signs(done)] == [missing]
+    assert outcome in section(done, "ReapAt=rank") and missing in section(done, "ReapAt=rank")
+    assert verdict(done)[1] != "failed"  # The other moments need none of these signs.
+
+
+def test_a_driver_with_no_uvm_is_not_called_fit_for_rank(machine):
+    done = check(machine, NO_UVM=1)
+    assert "a worker keeps a nvidia-uvm fd" in missing_signs(done)
+    assert section(done, "ReapAt=rank") != "safe with this driver"
+
+
+def test_rank_is_not_plainly_called_safe_if_nvmls_signs_could_not_be_checked(machine):
+    steer(machine, error=18)
+    assert section(check(machine), "ReapAt=rank") != "safe with this driver"
 
 
 def test_the_gpu_is_matched_by_uuid_and_sizes_have_64_bits(machine):

@@ -15,6 +15,10 @@ def add_library(node, source, name):
     )
 
 
+def make_uvm_mappable(node):
+    node.ok("rm /dev/nvidia-uvm; mknod -m 666 /dev/nvidia-uvm c 1 5", "root")
+
+
 def add_nvml(node, **knobs):
     add_library(node, Path(__file__).with_name("nvml_double.c"), "libnvidia-ml.so.1")
     steer(node, **knobs)
@@ -25,7 +29,7 @@ def steer(node, **knobs):
 
     hang, hang_when_free, crash, error (from init); errorN (from its handle), memory_errorN; heldN (MiB in use while
     it is pinned, 4096 by default), stuckN (MiB in use regardless), slowN (readings that still show a freed GPU in
-    use), blamesN (a pid), migN, numaN.
+    use), blamesN (a pid), migN, numaN, sizeless (it lists pids with no sizes), opens_uvm.
     """
     for name, value in knobs.items():
         node.write(f"/run/nvml/{name}", str(value))

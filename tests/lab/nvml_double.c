@@ -60,6 +60,8 @@ int nvmlInitWithFlags(unsigned flags)
 {
 	(void)flags;
 	open("/dev/nvidiactl", O_RDWR); /* The real one is a holder too. */
+	if (knob("opens_uvm", 0, 0))
+		open("/dev/nvidia-uvm", O_RDWR);
 	maybe_hang("hang");
 	if (knob("crash", 0, 0))
 		__builtin_trap();
@@ -156,7 +158,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct
 		return SUCCESS;
 	if (!room)
 		return INSUFFICIENT_SIZE;
-	list[0] = (struct process){pid, held(handle), ~0U, ~0U};
+	list[0] = (struct process){pid, knob("sizeless", 0, 0) ? ~0ULL : held(handle), ~0U, ~0U};
 	return SUCCESS;
 }
 
