@@ -1,4 +1,7 @@
-"""The rows of the comparison. Each is given a fresh cluster, and returns whether things went as they should."""
+"""The rows of the comparison. Each is given a fresh cluster, and returns whether things went as they should.
+
+A row whose name has a `Key=value` in backticks runs with that setting.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +63,46 @@ def over_ssh(cluster: Cluster) -> bool:
     return cluster.next_job_finds_gpus_free()
 
 
+def dead_rank(cluster: Cluster) -> bool:
+    cluster.submit("srun sh -c 'hold rank --attached --context thread --workers 8; sleep 900'")
+    cluster.kill(cluster.pid("rank"))
+    return happens(lambda: not cluster.pinned())
+
+
+def during_a_job(cluster: Cluster, command: str) -> None:
+    """Run a command outside Slurm, as a login does, while a job of that user runs. Then cancel the job."""
+    job = cluster.submit("touch began; sleep 900")
+    cluster.wait_file("began")
+    cluster.ok(command)
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+
+
+def over_ssh_beside_a_newer_job(cluster: Cluster) -> bool:
+    during_a_job(cluster, "hold leak; sleep 3; sbatch --wrap 'touch newer; sleep 900'; await newer")
+    return happens(lambda: not cluster.pinned())
+
+
+def ranks_over_ssh(cluster: Cluster) -> bool:
+    during_a_job(cluster, "hold leak --workers 8 --respawned")
+    return cluster.next_job_finds_gpus_free()
+
+
+def train_in_older_tmux(cluster: Cluster) -> None:
+    cluster.ok("tmux new-session -d 'hold live --attached --gpu none'; await live.pid")
+    during_a_job(cluster, "tmux new-session -d 'hold leak --attached'; await leak.pid")
+
+
+def pane_of_older_tmux(cluster: Cluster) -> bool:
+    train_in_older_tmux(cluster)
+    return cluster.next_job_finds_gpus_free()
+
+
+def other_pane(cluster: Cluster) -> bool:
+    train_in_older_tmux(cluster)
+    return cluster.untouched("live")
+
+
 def bystander(start: Callable[[Cluster], object]) -> Case:
     """It holds GPU 0 while a job of ana's comes and goes on that GPU."""
 
@@ -111,6 +154,10 @@ LEAKS: dict[str, Case] = {
     "An orphan that sheds its mark": left_by_job("srun hold leak --mark -1"),
     "An orphan that sheds its mark and its environment": left_by_job("srun hold leak --mark -1 --exec /bin/sleep 900"),
     "A rank started over ssh (`Unowned=report`)": over_ssh,
+    "A dead rank's workers, inside a running step (`ReapAt=rank`)": dead_rank,
+    "Ranks started over ssh (`Unowned=adopt`)": ranks_over_ssh,
+    "The same, when the user has a newer job (`Unowned=adopt`)": over_ssh_beside_a_newer_job,
+    "A trainer in a pane of an older tmux (`Unowned=adopt`)": pane_of_older_tmux,
 }
 BYSTANDERS: dict[str, Case] = {
     "Another user's job on the same GPU": bystander(lambda c: c.submit("hold live; sleep 900", "ben", "")),
@@ -121,4 +168,6 @@ BYSTANDERS: dict[str, Case] = {
     "A log filter that is still writing": log_filter,
     "A step's daemon with no GPU, for the next step": daemon_between_steps("--gpu none"),
     "A step's GPU daemon, for the next step (no `--gpuleash=job`)": daemon_between_steps(""),
+    "The other panes of that tmux (`Unowned=adopt`)": other_pane,
+    "A GPU login that is older than the job (`Unowned=adopt`)": bystander(lambda c: c.ok("hold live")),
 }

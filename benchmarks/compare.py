@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.cases import BYSTANDERS, LEAKS, Case
@@ -16,12 +17,13 @@ EPILOGS = {
 WAYS = ["linuxproc", *EPILOGS, *["cgroup"] * has_cgroup_v1(), "gpuleash"]
 
 
-def goes_well(product: Product, way: str, case: Case) -> bool:
+def goes_well(product: Product, way: str, name: str, case: Case) -> bool:
     slurm = {"KillWait": 10, "ProctrackType": f"proctrack/{'cgroup' if way == 'cgroup' else 'linuxproc'}"}
     if way in EPILOGS:
         slurm["Epilog"] = "/run/epilog"
     script = f"#!/bin/bash\nPATH=/usr/bin:/bin\n{EPILOGS.get(way)}\nexit 0\n"
-    with Cluster(product, "GraceSeconds=10", slurm, leash=way == "gpuleash") as cluster:
+    settings = " ".join(["GraceSeconds=10", *re.findall(r"`(\w+=\w+)`", name)])
+    with Cluster(product, settings, slurm, leash=way == "gpuleash") as cluster:
         cluster.write("/run/epilog", script, 0o755)
         return case(cluster)
 
@@ -36,5 +38,5 @@ def report(product: Product, only: str) -> None:
         for name, case in cases.items():
             if only in name:
                 with ThreadPoolExecutor(len(WAYS)) as pool:
-                    runs = [pool.submit(goes_well, product, way, case) for way in WAYS]
+                    runs = [pool.submit(goes_well, product, way, name, case) for way in WAYS]
                 print(f"| {name} | {' | '.join(good if run.result() else bad for run in runs)} |", flush=True)

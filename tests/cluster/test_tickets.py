@@ -50,8 +50,6 @@ def test_a_trespasser_is_flagged_on_that_gpu_alone_logged_once_counted_and_never
     cluster.ok("hold login --gpu 2", "root")
     assert trespassers(cluster) == {(1, greedy)}
     assert f"Job {job} is on this GPU" in cluster.ok("gpuleash status", "root")
-    bens = cluster.complete("true", "ben")
-    assert f"GPU 1 is already held by pid {greedy}" in cluster.read(f"slurm-{bens}.out")
     cluster.ok("gpuleash health && gpuleash reap && gpuleash health", "root")
     assert [(event["job"], event["gpus"]) for event in cluster.log("trespass")] == [(job, [1])]
     assert "gpuleash_trespassing_jobs 1" in cluster.read(METRICS).splitlines()
@@ -60,6 +58,15 @@ def test_a_trespasser_is_flagged_on_that_gpu_alone_logged_once_counted_and_never
     cluster.wait_gone()
     cluster.ok("gpuleash health", "root")
     assert "gpuleash_trespassing_jobs 0" in cluster.read(METRICS).splitlines()
+
+
+@pytest.mark.parametrize("first", ["gpuleash health", "true"], ids=["known-to-health", "new"])
+def test_a_job_is_told_of_a_trespasser_on_its_gpu(cluster, first):
+    cluster.submit("srun hold greedy --attached --gpu 0,1")
+    greedy = cluster.pid("greedy")
+    cluster.ok(first, "root")
+    job = cluster.complete("true", "ben")
+    assert f"GPU 1 is already held by pid {greedy}" in cluster.read(f"slurm-{job}.out")
 
 
 def test_a_step_on_another_gpu_of_its_own_job_is_no_trespasser(cluster):

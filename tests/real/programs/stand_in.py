@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 
 
@@ -18,6 +19,16 @@ def open_gpu(number=0):
                 raise MemoryError(f"GPU {number} is out of memory") from None
             time.sleep(0.05)
     fcntl.flock(fd, fcntl.LOCK_SH)
+    show_context()
+
+
+def show_context():
+    """A fork inherits the nvidia-uvm fd, and not CUDA's thread."""
+    os.open("/dev/nvidia-uvm", os.O_RDWR)
+    thread = threading.Thread(target=threading.Event().wait, daemon=True)
+    thread.start()
+    with open(f"/proc/self/task/{thread.native_id}/comm", "w") as name:
+        name.write("cuda-EvtHandlr")
 
 
 def publish(path, text):

@@ -19,6 +19,7 @@ parser.add_argument("--shm-files", action="store_true", help="share tensors thro
 parser.add_argument("--saves-on", type=signal.Signals.__getitem__, help="write checkpoint.pt after this signal")
 parser.add_argument("--shrugs-off", action="store_true", help="go on saving after SIGTERM")
 parser.add_argument("--shards", type=int, default=6, help="of the checkpoint, each with a pause of a second")
+parser.add_argument("--same-gpu", action="store_true", help="also after a restart")
 args = parser.parse_args()
 rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -80,7 +81,7 @@ def save(model):
 torch.set_num_threads(1)
 if args.shm_files:
     torch.multiprocessing.set_sharing_strategy("file_system")
-open_gpu(rank + 2 * attempt)
+open_gpu(rank if args.same_gpu else rank + 2 * attempt)
 model = torch.nn.Linear(16, 1)
 if args.ddp:
     join_group()
