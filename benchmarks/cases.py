@@ -156,7 +156,7 @@ LEAKS: dict[str, Case] = {
     "A rank started over ssh (`Unowned=report`)": over_ssh,
     "A dead rank's workers, inside a running step (`ReapAt=rank`)": dead_rank,
     "Ranks started over ssh (`Unowned=adopt`)": ranks_over_ssh,
-    "The same, when the user has a newer job (`Unowned=adopt`)": over_ssh_beside_a_newer_job,
+    "A rank started over ssh, whose user has a newer job (`Unowned=adopt`)": over_ssh_beside_a_newer_job,
     "A trainer in a pane of an older tmux (`Unowned=adopt`)": pane_of_older_tmux,
 }
 BYSTANDERS: dict[str, Case] = {

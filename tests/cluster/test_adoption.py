@@ -69,6 +69,15 @@ def test_on_a_node_where_the_job_ran_no_step(boot, shape):
     until(lambda: not second.run("pgrep -u ana", "root").out, "what would respawn it to go", SOON)
 
 
+@pytest.mark.parametrize("grace", [1, 10])
+def test_what_a_supervisor_respawns_after_the_jobs_end_goes_too(boot, grace):
+    cluster = boot(f"Unowned=adopt GraceSeconds={grace}")
+    job = running(cluster)
+    cluster.ok("hold rank --workers 8 --respawned")
+    cancel(cluster, job)
+    assert cluster.next_job_finds_gpus_free()
+
+
 def test_it_gets_its_grace(boot):
     cluster = boot("Unowned=adopt GraceSeconds=20")
     job = running(cluster)

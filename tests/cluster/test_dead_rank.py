@@ -136,23 +136,53 @@ def test_a_forked_writer_finishes_its_checkpoint(cluster, maker):
     assert cluster.exists("writer.written") and not cluster.signals("writer")
 
 
-PRODUCER = """import os
-os.open("/dev/nvidia1", os.O_RDWR), os.open("/dev/nvidia-uvm", os.O_RDWR)
-if os.fork():
-    os.kill(os.getpid(), 9)
-with open(1, "wb") as out:
-    out.write(bytes(1 << 20))
+TAKE_GPU = """import fcntl, multiprocessing, os, socket, subprocess, sys, time
+fcntl.flock(os.open("/dev/nvidia1", os.O_RDWR), fcntl.LOCK_SH), os.open("/dev/nvidia-uvm", os.O_RDWR)
+"""
+WAITING_FORKS = {
+    "reader": "if os.fork(): os.kill(os.getpid(), 9)\nsys.stdout.buffer.write(bytes(1 << 20))",
+    "peer": "if os.fork(): os.kill(os.getpid(), 9)\nassert socket.create_connection(('localhost', 9000)).recv(1)",
+    "child": "if os.fork(): os.kill(os.getpid(), 9)\nsubprocess.run(['await', 'go'], check=True)",
+    "timer": "if os.fork(): os._exit(0)\ntime.sleep(8)",
+    "queue": "queue = multiprocessing.Queue(); queue.put(1); queue.get()\nif os.fork(): os._exit(0)\ntime.sleep(8)",
+}
+PEER = """import socket, subprocess
+server = socket.create_server(("localhost", 9000))
+open("listens", "w")
+client, _ = server.accept()
+subprocess.run(["await", "go"]), client.send(b".")
 """
 
 
-def test_a_fork_that_waits_for_a_live_reader_of_its_pipe_is_no_dead_end(cluster):
-    cluster.write("producer.py", PRODUCER)
-    reader = f"hold clock --attached --gpu none --writes 9; {rank()}; await read; wc -c >count"
-    job = cluster.submit(f"python producer.py | {{ {reader}; }}")
+def test_a_fork_that_waits_for_something_that_will_come_is_no_dead_end(cluster):
+    cluster.write("peer.py", PEER)
+    cluster.start("python peer.py", "ben")
+    script = "await listens\n"
+    for name, code in WAITING_FORKS.items():
+        cluster.write(f"for_{name}.py", f"{TAKE_GPU}{code}\nopen('{name}.done', 'w')\nos._exit(0)")
+        script += f"python for_{name}.py | {{ await go; cat >/dev/null; }} &\n"
+    job = cluster.submit(f"{script}hold clock --attached --gpu none --writes 9; {rank()}; wait")
     crash_and_see_freed(cluster)
-    cluster.write("read", "")
+    cluster.write("go", "")
     cluster.wait_gone(job)
-    assert int(cluster.read("count")) == 1 << 20
+    assert [name for name in WAITING_FORKS if not cluster.exists(f"{name}.done")] == []
+
+
+def test_the_idle_pool_of_a_dead_rank_goes(cluster):
+    pool = "import concurrent.futures as f; pool = f.ProcessPoolExecutor(3); list(pool.map(abs, range(9)))"
+    cluster.write("rank.py", f"{TAKE_GPU}{pool}\nos.kill(os.getpid(), 9)")
+    cluster.submit("python rank.py; touch crashed; await end")
+    cluster.wait_file("crashed")
+    until(lambda: not cluster.pinned(1), "the pool to go", SOON)
+
+
+def test_a_worker_that_was_still_busy_goes_once_it_is_a_dead_end(cluster):
+    """It was in the middle of a slow sample when its rank died."""
+    busy = "end = time.time() + 3\nwhile time.time() < end: pass\nos.write(results, bytes(1 << 20))"
+    cluster.write("rank.py", f"{TAKE_GPU}_, results = os.pipe()\nif os.fork(): os.kill(os.getpid(), 9)\n{busy}")
+    cluster.submit("python rank.py; touch crashed; await end")
+    cluster.wait_file("crashed")
+    until(lambda: not cluster.pinned(1), "the worker to go", SOON)
 
 
 def test_nvml_vetoes(boot):
