@@ -45,7 +45,7 @@ test: ## Run ruff, mypy and every test but those of test-real
 
 lint: ## Run ruff and mypy
 	@tests/setup $(VENV) build test
-	$(VENV)/bin/ruff check --no-cache . tests/lab/programs/hold tests/lab/programs/stall-fs
+	$(VENV)/bin/ruff check --no-cache . tests/lab/programs/act tests/lab/programs/hold tests/lab/programs/stall-fs
 	$(VENV)/bin/ruff format --no-cache --check .
 	$(VENV)/bin/mypy --cache-dir /dev/null
 

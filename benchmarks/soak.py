@@ -21,6 +21,7 @@ SETTINGS = "GraceSeconds=3"
 SLURM = {"MaxArraySize": 100000, "MinJobAge": 60}
 JOBS_PER_NODE = 500  # More jobs go to more clusters at once, as a node starts no job while an Epilog runs.
 FAULT_SECONDS = 8  # On average, between faults.
+STALL_SECONDS = 150
 SAVERS = ("saver", "trainer")
 # Kind, where it runs, and weight. The second group needs no GPU.
 ON_A_GPU = [
@@ -85,6 +86,8 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
         options = f"--array={tasks}%{2 if gpu else 1} -o /dev/null {'--gres=gpu:1' * gpu}"
         cluster.submit("exec ./job job", user, options)
     while cluster.run("squeue -h -o %A").out != str(long_job):
+        if time.time() > cluster.path(cluster.home / "seen").stat().st_mtime + STALL_SECONDS:
+            raise TimeoutError(f"the jobs have stalled:\n{cluster.run('squeue').out}\n{cluster.story()}")
         time.sleep(dice.uniform(0, 2 * FAULT_SECONDS))
         away += filter(None, [make_trouble(cluster, dice, counts)])
     until(

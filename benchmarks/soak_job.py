@@ -10,6 +10,7 @@ import sys
 import time
 
 JOB = os.environ["SLURM_JOB_ID"]
+TASK = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
 NAME = f"{JOB}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
 GPU = f"/dev/nvidia{os.environ.get('SLURM_JOB_GPUS')}"
 IS_MARKED = resource.getrlimit(10)[0] > 0
@@ -100,7 +101,7 @@ def trainer() -> None:
 def train() -> None:
     hold()
     signal.signal(signal.SIGTERM, lambda *_: (say("saving"), save()))
-    os.system(f"until scancel {JOB}; do sleep 1; done >/dev/null 2>&1 &")
+    os.system(f"until scancel {TASK}; do sleep 1; done >/dev/null 2>&1 &")
     time.sleep(LIFE_SECONDS)
 
 
@@ -183,7 +184,7 @@ def job() -> None:
         say("pinned")
     srun(what) if in_step == "step" else globals()[what]()
     if ending == "cancel" or (ending == "requeue" and NAME.endswith(".0")):
-        os.system(f"until {'scancel' if ending == 'cancel' else 'scontrol requeue'} {JOB}; do sleep 1; done")
+        os.system(f"until {'scancel' if ending == 'cancel' else 'scontrol requeue'} {TASK}; do sleep 1; done")
         time.sleep(LIFE_SECONDS)
 
 

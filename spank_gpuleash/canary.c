@@ -6,6 +6,7 @@
  * and cannot see the control, whose name has a space. A pattern that matches the first two matches it too. */
 #include "gpuleash.h"
 
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -54,6 +55,11 @@ bool canaries_start(void)
 int canary_fd(void)
 {
 	return song;
+}
+
+bool canary_has_more(void)
+{
+	return poll(&(struct pollfd){.fd = song, .events = POLLIN}, 1, 0) != 0;
 }
 
 /* One with SIGKILL pending may not have had the CPU to die yet. */

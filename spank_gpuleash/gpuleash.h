@@ -47,6 +47,7 @@ struct step {
 	bool by_rank;     /* It asked for ReapAt=rank. */
 	bool interactive; /* A task has a terminal. */
 	int64_t signals[NSIG]; /* When Slurm last sent each. */
+	char orphans[4096];    /* The pids that had left slurmstepd's tree just before Slurm's SIGTERM, if known. */
 	int failed;
 	struct failure {
 		int task, status;
@@ -103,6 +104,7 @@ void hook_wait(int done, int64_t deadline);
 /* canary.c: the children that show what Slurm sends the tasks. */
 bool canaries_start(void);
 int canary_fd(void);
+bool canary_has_more(void);
 bool canaries_saw_slurm(void);
 void canaries_stop(void);
 

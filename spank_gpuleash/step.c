@@ -25,8 +25,23 @@ static int earlier_sweep = -1;
 static int64_t earlier_sweep_deadline, terminated_at, time_limit;
 static int kill_wait_ms, unkillable_ms = 60000;
 
+/* Slurm's SIGTERM reaches only slurmstepd's descendants, and comes just after a SIGCONT. slurmstepd is an orphan
+ * itself, so its parent has the step's. Once the SIGTERM has come there are new ones, and the list says nothing. */
+static void note_orphans(void)
+{
+	char path[64];
+	ssize_t length;
+
+	snprintf(path, sizeof(path), "/proc/%d/task/%d/children", getppid(), getppid());
+	length = read_text(path, step.orphans, sizeof(step.orphans));
+	if (getpid() != step.stepd || length > (ssize_t)sizeof(step.orphans) - 32 || canary_has_more())
+		step.orphans[0] = '\0';
+}
+
 static void on_signal(int signal)
 {
+	if (signal == SIGCONT && !terminated_at)
+		note_orphans();
 	if (signal < NSIG)
 		step.signals[signal] = now_ms();
 	if (signal == SIGTERM && !terminated_at)

@@ -104,8 +104,16 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
             self._count(snapshot, but=pinning)
         if not self._caller.released and self._moment.kind.waits_for != moments.EVERYTHING:
             self._hold_or_release([order.verdict for order in in_the_way], hopeful, snapshot)
-        stays = in_the_way if self._moment.kind.drains or not self._caller.released else []
-        return [o for o in hopeful if o in stays or not custody.can_pass_by(o.verdict, snapshot, self._claims)]
+        # Whoever may drain stays to see whether its job's holders outlive SIGKILL.
+        watched = (
+            o for o in hopeful if self._moment.kind.drains and o.verdict.stake and o.verdict.job == self._moment.job
+        )
+        stays = {order.verdict.process.key for order in (*in_the_way, *watched)}
+        return [
+            o
+            for o in hopeful
+            if o.verdict.process.key in stays or not custody.can_pass_by(o.verdict, snapshot, self._claims)
+        ]
 
     def _count(self, snapshot: Snapshot, but: set[int], last: bool = False) -> None:
         def releases(owner: int, gone: bool) -> list[verify.Release]:
@@ -163,9 +171,18 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
             return age > kind.seconds
         # A dead rank's worker takes a while to show what it is, and one that only draws a warning may yet finish.
         undecided = kind.watches_ranks and any(verdict.reason == "dead-rank-worker" for verdict in self._verdicts)
+        if self._is_used_within_its_job(snapshot):
+            return False
         if (undecided and age < 2 * IDLE_SECONDS) or self._teller.warn(self._verdicts, snapshot):
             return False
         return self._ending.is_over(awaited, snapshot)
+
+    def _is_used_within_its_job(self, snapshot: Snapshot) -> bool:
+        """When the step or task that uses it ends, no hook may start. So this sweep goes on looking."""
+        step = snapshot.records.steps.get(self._moment.step or 0)
+        if self._moment.kind.seeks != moments.ITS_STEP or not step or snapshot.job_end(step) is not None:
+            return False
+        return any(verdict.reason == "has-client" and verdict.jobs == (step.job,) for verdict in self._verdicts)
 
     def finish(self, orders: Sequence[Order], snapshot: Snapshot) -> Result:
         self._count(snapshot, but=set(), last=True)

@@ -167,6 +167,7 @@ class Step(Frozen):
     array: str = ""  # Such as 123_4.
     output: str = ""  # A batch script's stderr.
     signals: tuple[tuple[int, float], ...] = ()  # Each that Slurm sent the tasks, and when it last did.
+    orphans: frozenset[int] = frozenset()  # The node's, just before Slurm's SIGTERM. Empty if not known.
     failures: tuple[tuple[int, int, float], ...] = ()  # Task, wait status and time.
 
     @property

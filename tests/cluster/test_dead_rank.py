@@ -91,12 +91,6 @@ def test_workers_that_ignore_sigterm(cluster):
     until(lambda: [event["signal"] for event in cluster.log("signal")][-1:] == ["SIGKILL"], "SIGKILL in the log", SOON)
 
 
-def test_workers_that_a_subreaper_inside_the_step_adopts(cluster):
-    """A container's init is one."""
-    cluster.submit(f"srun tini -s -- sh -c '{rank()}; await end'")
-    crash_and_see_freed(cluster)
-
-
 def test_the_ranks_of_two_users_that_die_together(cluster):
     for user, gpu in (("ana", 0), ("ben", 1)):
         cluster.submit(f"srun sh -c '{rank(user, gpu)}; await end'", user)

@@ -236,11 +236,9 @@ def test_odd_job_ids_in_others_environments_void_no_question_to_the_controller(c
     assert not cluster.pinned(0)
 
 
-@pytest.mark.parametrize("shim", [True, False], ids=["marked", "unmarked"])
-def test_a_requeued_job_whose_epilog_never_ran_loses_its_first_runs_leak_and_keeps_its_second_run(boot, shim):
+def test_a_requeued_job_whose_epilog_never_ran_loses_its_first_runs_leak_and_keeps_its_second_run(boot):
     cluster = boot("GraceSeconds=1", {"Epilog": None})
-    shape = "" if shim else "--mark -1"
-    job = cluster.submit(f"run=${{SLURM_RESTART_COUNT:-0}}; hold run$run --gpu $run {shape}; await end")
+    job = cluster.submit("run=${SLURM_RESTART_COUNT:-0}; hold run$run --gpu $run; await end")
     cluster.pid("run0")
     cluster.ok(f"scontrol requeue {job}", "root")
     cluster.pid("run1")

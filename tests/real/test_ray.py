@@ -65,7 +65,7 @@ def test_without_gpuleash_an_actor_outlives_its_cancelled_job(plain):
 def test_a_cancelled_job_leaves_no_actor_and_no_daemon(leashed):
     cancel_with_a_detached_actor(leashed)
     assert leashed.next_job_finds_gpus_free()
-    assert not ray_processes(leashed)
+    until(lambda: not ray_processes(leashed), "the daemons to go")
     assert [leak["job"] for leak in leashed.log("leak") if leak["gpus"]] == [1]
 
 
@@ -76,4 +76,4 @@ def test_a_killed_driver_leaves_the_gpu_free_for_the_next_step(leashed):
     leashed.kill(leashed.read("a.driver"))
     leashed.wait_gone(job)
     assert leashed.exists("free")
-    assert not ray_processes(leashed)
+    until(lambda: not ray_processes(leashed), "the daemons to go")

@@ -6,7 +6,7 @@ from gpuleash import moments
 from gpuleash.model import Socket
 from lab.scene import NOW, helper, job, process, schedule, step
 
-CRASHED, CANCELLED = step(failures=((0, 9, NOW),)), step(signals=((15, NOW),), failures=((0, 15, NOW),))
+CRASHED, CANCELLED = step(failures=((0, 9, NOW),)), step(signals=((18, NOW), (15, NOW)), orphans=frozenset({11}))
 JOB_OVER = step(keep=True), job(ended=NOW)
 PIPE = {"reads": frozenset({1}), "writes": frozenset({1})}
 WITH_SOCKET = {"sockets": frozenset({1})}
@@ -69,8 +69,9 @@ TABLE = {
         [process(**WITH_SOCKET), step()], LISTENS | {"behave": polls, "pinned": frozenset()}, term_at(3),
     ),
     "one that acts on Slurm's SIGTERM": ([process(), CANCELLED], {"behave": writes()}, [("KILL", 30)]),
-    "one that may have had it, and sleeps": ([process(), CANCELLED], {}, AT_THE_END),
-    "a daemon that Slurm's SIGTERM missed": ([process(session=100), CANCELLED], {}, term_at(5)),
+    "a rank in a session of its own": ([process(session=100), CANCELLED], {}, [("KILL", 30)]),
+    "one that may have had it": ([process(), CANCELLED.but(orphans=frozenset())], {}, AT_THE_END),
+    "a daemon that Slurm's SIGTERM missed": ([process(), CANCELLED.but(orphans=frozenset({100}))], {}, term_at(5)),
     "an old leak": ([process(), step(keep=True), job(ended=NOW - 60, began=1.0)], EPILOG, [("TERM", 0), ("KILL", 1)]),
     "a log filter, after the holders": (
         [helper(100), process(101), *JOB_OVER], EPILOG | {"dies_of_term": {101}}, term_at(8),
@@ -84,7 +85,7 @@ TABLE = {
     ),
     "the child of one that exits and has passed it on": (
         [process(ppid=101), helper(handles_term=True), step()],
-        {"dies_of_term": {101}, "behave": lambda p, time: {"cpu": 0.001} if time > 5 else {}}, AT_THE_END,
+        {"dies_of_term": {101}, "behave": lambda p, time: {"cpu": 0.001} if time > 5 else {}}, [("KILL", 30)],
     ),
     "the helper of a handler": ([helper(100, ppid=101, started=NOW + 6), process(101), step()], {}, AT_THE_END),
 }  # fmt: skip

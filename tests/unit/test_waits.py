@@ -17,6 +17,7 @@ def prolog(gpus, **facts):
 
 TABLE = {
     "an Epilog, for a holder": (process(), EPILOG, True),
+    "not for long under PrologFlags=Serial": (process(), EPILOG | {"site": Site(serial=True), "now": NOW + 2}, False),
     "not if NVML shows that it pins nothing": (process(), EPILOG | {"pinned": frozenset()}, False),
     "unless NVML lists it": (process(), EPILOG | {"pinned": frozenset(), "blamed": frozenset({100})}, True),
     "or its GPU has memory that no pid explains": (process(), EPILOG | {"pinned": frozenset({0})}, True),
@@ -50,7 +51,7 @@ def test_who_waits(name):
         (prolog("0"), 15),
         (prolog("0", site=Site(srun_patience=6)), 3),
         (prolog("0", site=Site(serial=True)), 2),
-        (EPILOG | {"site": Site(serial=True)}, 2),
+        (EPILOG | {"site": Site(serial=True)}, 5),
         (EPILOG, 100),
         ({"moment": {"limit": 5}}, 4.75),
     ],

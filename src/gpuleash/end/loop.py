@@ -13,6 +13,7 @@ from gpuleash.rule.finished import MOMENT_SECONDS, Order
 
 POLL_SECONDS = 0.01  # Just after a signal.
 SLOW_POLL_SECONDS = 0.2
+IDLE_POLL_SECONDS = 1.0  # While it only waits for a client to go.
 UNSETTLED_SECONDS = 3.0  # How long to keep looking for something that may have slipped past.
 GPULESS_KILL_WAIT_SECONDS = 2.0
 SPARE_SECONDS = 10.0  # After the grace and KillWaitSeconds, nothing more can be done.
@@ -90,6 +91,8 @@ class Ending:
         now = snapshot.now
         if not snapshot.settled and any(now > closed for closed in self._clocks.closed.values()):
             return 0.0
+        if not awaited and now > snapshot.moment.time + SPARE_SECONDS:
+            return IDLE_POLL_SECONDS
         soonest = min((order.due - now for order in awaited if order.due > now), default=SLOW_POLL_SECONDS)
         since_news = now - max(self._last_sent, snapshot.moment.time)
         return max(POLL_SECONDS, min(soonest, since_news / 8, SLOW_POLL_SECONDS))

@@ -41,12 +41,16 @@ def _tcp(pid: int) -> dict[int, Socket]:
     """`0: 0100007F:2328 0100007F:C350 01 00000000:00000000 00:00000000 00000000 5001 0 91234 ...`"""
     lines = (line for name in ("tcp", "tcp6") for line in _lines(f"/proc/{pid}/net/{name}"))
     rows = [(row[1].removeprefix(V4_IN_V6), row[2].removeprefix(V4_IN_V6), row[3], int(row[9])) for row in lines]
-    ends = {(near, far): inode for near, far, state, inode in rows if state != TCP_LISTEN}
+    ends = {(near, far): inode for near, far, state, inode in rows if state in TCP_OPEN or inode}
     doors = {near.partition(b":")[2] for near, _, state, _ in rows if state == TCP_LISTEN}
+    waiting: dict[bytes, list[int]] = {}  # By port. Until a client is accepted, the server's end has no inode.
+    for (near, far), inode in ends.items():
+        if not inode and (client := ends.get((far, near))):
+            waiting.setdefault(near.partition(b":")[2], []).append(client)
     found = {}
     for near, far, state, inode in rows:
         if state == TCP_LISTEN:
-            found[inode] = Socket(listens=True)
+            found[inode] = Socket(listens=True, peers=tuple(waiting.get(near.partition(b":")[2], ())))
         elif state in TCP_OPEN:
             peer, called = ends.get((far, near)), far.partition(b":")[2] in doors
             outbound = called and near.partition(b":")[2] not in doors

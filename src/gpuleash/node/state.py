@@ -44,6 +44,7 @@ def _step(id: int, fields: dict[str, str]) -> Step:
         session=int(fields.get("session", 0)), gpus=fields.get("gpus"),
         partition=fields.get("partition", ""), user=fields.get("user", ""), array=fields.get("array", ""),
         output=fields.get("output", ""), signals=tuple(signals),
+        orphans=frozenset(map(int, fields.get("orphans", "").split())),
         failures=tuple((int(task), int(status), int(time) / 1000) for task, status, time in failures),
     )  # fmt: skip
 

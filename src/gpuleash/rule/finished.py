@@ -101,11 +101,15 @@ def _first_signal(
     if not (verdict.stake or verdict.hurry or family.is_forgotten_server):
         wait = min(AFTER_HOLDERS_SECONDS, verdict.settings.grace_seconds)
         due = max(due, clocks.holders_seen.get(verdict.job, LONG_AGO) + wait)
-    if verdict.had_term and trace.stirred:
+    if verdict.had_term:
         return KILL, max(due, end)
     if relayed := snapshot.claim(process, RELAYED):
         # While the launcher lives it may yet pass the signal on. Once it has gone, one that slept through it had none.
-        pending = any(snapshot.claim(p, TERM) for p in above) or trace.active > relayed.time
+        woken = trace.active > relayed.time
+        was_idle = process.started < relayed.time < end and not (verdict.hurry or family.is_forgotten_server)
+        if woken and trace.stirred and was_idle:
+            return KILL, max(end, relayed.time + MOMENT_SECONDS)
+        pending = woken or any(snapshot.claim(p, TERM) for p in above)
         return TERM, max(end, relayed.time + MOMENT_SECONDS) if pending else max(due, relayed.time + DEAD_END_SECONDS)
     if any(p.handles_term or snapshot.claim(p, TERM) for p in above):  # The top of a family comes first.
         return TERM, max(end, snapshot.now) + MOMENT_SECONDS

@@ -55,14 +55,15 @@ def families(snapshot: Snapshot) -> dict[int, Process]:
 
 def judge(spared: Verdict, orphan: Process | None, snapshot: Snapshot) -> Verdict:
     process = spared.process
-    told = snapshot.claim(process, TERM) or snapshot.claim(process, RELAYED)
+    line = (p for p in (process, *snapshot.ancestors(process)) if p.uid == process.uid)
+    told = next(filter(None, (snapshot.claim(p, kind) for p in line for kind in (TERM, RELAYED))), None)
     if orphan and orphan.job and (verdict := _by_environment(spared, orphan, orphan.job, snapshot)):
         return verdict
     if snapshot.jobs_of and (verdict := _by_start(spared, snapshot)):
         return verdict
-    # SIGTERM may have ended the orphan that was its evidence.
-    if told and told.job and (verdict := _by_environment(spared, process, told.job, snapshot)):
-        return verdict
+    if told and told.job:  # SIGTERM may have ended the process above it that was its evidence.
+        verdict = _by_environment(spared, process.but(start=0), told.job, snapshot)
+        return verdict if verdict and told.job not in snapshot.running else spared.but(reason="job-not-over")
     if not (process.devices or (told and process.exiting)):
         return spared.but(action=CANNOT_SEE, reason="unreadable") if process.unseen else spared.but(reason="no-gpu")
     asked, jobs = snapshot.jobs_of.get(process.uid, (LONG_AGO, {}))

@@ -16,7 +16,7 @@ def latest_release(snapshot: Snapshot) -> float:
     """When the caller goes on, whatever is left. After a Prolog, the job's first step does the rest of the waiting."""
     moment, site = snapshot.moment, snapshot.site
     if site.serial and (moment.kind.opens_job or moment.kind.closes_job):
-        return moment.time + SERIAL_SECONDS
+        return moment.time + (SERIAL_SECONDS if moment.kind.opens_job else REST_SECONDS)
     if moment.kind.opens_job:
         return moment.time + max(site.srun_patience - MARGIN_SECONDS, site.srun_patience / 2)
     if moment.kind.closes_job:
@@ -37,7 +37,7 @@ def is_in_the_way(order: Order, snapshot: Snapshot) -> bool:
     if verdict.job in snapshot.running and verdict.reason != "job-over":  # It is on a GPU that is still its job's.
         return False
     if pins(verdict, snapshot):
-        return True
+        return not snapshot.site.serial or snapshot.now < moment.time + SERIAL_SECONDS
     term, until = snapshot.claim(verdict.process, TERM), moment.time + REST_SECONDS
     about_to_go = order.due < until or (term is not None and snapshot.now < term.time + MOMENT_SECONDS)
     return verdict.job == moment.job and about_to_go and snapshot.now < until

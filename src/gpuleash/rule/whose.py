@@ -21,7 +21,7 @@ from gpuleash.model import (
 from gpuleash.rule import unmarked
 
 SLURM_PROGRAMS = ("slurmd", "slurmstepd", "slurmctld", "slurmdbd", "slurmscriptd")
-SIGTERM = 15
+SIGTERM, SIGCONT = 15, 18
 # SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGXCPU and the real-time signals.
 STOP_REQUESTS = {1, 2, 3, 10, 12, 14, SIGTERM, 24, *range(34, 65)}
 
@@ -76,18 +76,17 @@ def _of_step(spared: Verdict, step: Step, snapshot: Snapshot) -> Verdict:
         if not (process.devices or settings.scope == "all" or seen or _follows_a_leftover(process, snapshot)):
             return _without_gpu(spared)
         since = job_end if kept or not seen or seen.time >= job_end else min(seen.time, step.ended or seen.time)
-        return _condemned(spared, step, "job-over", since)
+        return _condemned(spared, step, "job-over", since, snapshot)
     if live:
         failed = any(task == process.task for task, _, _ in step.failures) or moment.judges(process)
         if failed and not kept and moment.only_uid is None and _is_the_steps(process, snapshot):
-            return _condemned(spared, step, "task-crashed", seen.time if seen else moment.time)
+            return _condemned(spared, step, "task-crashed", seen.time if seen else moment.time, snapshot)
         return spared.but(reason=_name_in_live_step(process, snapshot))
     if kept or (moment.only_uid is not None and moment.kind.ends):  # Without root, only the controller's word counts.
         return spared.but(reason="kept-for-job" if kept else "job-not-over")
     if _is_the_steps(process, snapshot):
-        return _condemned(
-            spared, step, "step-over", min(seen.time if seen else snapshot.now, step.ended or snapshot.now)
-        )
+        since = min(seen.time if seen else snapshot.now, step.ended or snapshot.now)
+        return _condemned(spared, step, "step-over", since, snapshot)
     return spared.but(reason="kept-for-job") if process.devices else _without_gpu(spared)
 
 
@@ -111,18 +110,20 @@ def _follows_a_leftover(process: Process, snapshot: Snapshot) -> bool:
     return False
 
 
-def _condemned(spared: Verdict, step: Step, reason: str, since: float) -> Verdict:
+def _condemned(spared: Verdict, step: Step, reason: str, since: float, snapshot: Snapshot) -> Verdict:
     """The shim records raw signals and statuses. A shell passes on its child's death by signal N as 128 + N."""
     process, recent = spared.process, since - max(spared.settings.grace_seconds, 1)
     deaths = {status & 0x7F or (status >> 8) - 128 for task, status, _ in step.failures if task == process.task}
-    sent = {number for number, time in step.signals if time >= max(recent, process.started)}
-    # Slurm signals what descends from slurmstepd. A daemon has left that tree, and the session too.
-    near = step.session in (0, process.session) and (step.ended or since) >= recent
-    asked = near and not process.forked and bool((sent | deaths) & STOP_REQUESTS)
-    return spared.but(
-        action=END, reason=reason, since=since, asked=asked, had_term=asked and SIGTERM in sent,
-        crashed=near and bool(deaths) and not (sent | deaths) & STOP_REQUESTS,
-    )  # fmt: skip
+    times = dict(step.signals)
+    sent = {number for number, time in times.items() if time >= max(recent, process.started)}
+    near = step.session in (0, process.session) and (step.ended or since) >= recent  # A daemon leaves the session.
+    crashed = near and bool(deaths) and not (sent | deaths) & STOP_REQUESTS
+    if SIGTERM in sent and step.stepd[0] in step.orphans and abs(times[SIGTERM] - times.get(SIGCONT, 0)) < 2:
+        asked = had_term = not any(p.pid in step.orphans for p in (process, *snapshot.ancestors(process)))
+    else:
+        asked = near and not process.forked and bool((sent | deaths) & STOP_REQUESTS)
+        asked, had_term = asked or (process.handles_term and bool(sent & STOP_REQUESTS)), False
+    return spared.but(action=END, reason=reason, since=since, asked=asked, had_term=had_term, crashed=crashed)
 
 
 def _without_gpu(spared: Verdict) -> Verdict:
@@ -174,7 +175,7 @@ def _condemn_supervisors(verdicts: dict[int, Verdict], snapshot: Snapshot) -> No
             if not other or other.owner != holder.owner or other.evidence != holder.evidence:
                 break
             if other.action != END and holder.step and holder.since is not None and holder.evidence == MARK:
-                other = _condemned(other, holder.step, holder.reason, holder.since)
+                other = _condemned(other, holder.step, holder.reason, holder.since, snapshot)
             if other.action == END:
                 verdicts[above.pid] = other.but(stake=other.stake | holder.stake)
 
