@@ -7,8 +7,11 @@
 #include "gpuleash.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+
+#define MOST_TURNS 20
 
 enum { CANARY, TWIN, CONTROL, BIRDS };
 
@@ -57,20 +60,32 @@ int canary_fd(void)
 	return song;
 }
 
+static bool is_in_state(int bird, char state, unsigned long long *pending)
+{
+	char path[32], text[4096], *found;
+
+	snprintf(path, sizeof(path), "/proc/%d/status", birds[bird]);
+	read_text(path, text, sizeof(text));
+	*pending = (found = strstr(text, "\nShdPnd:")) ? strtoull(found + 8, NULL, 16) : ~0ULL;
+	return (found = strstr(text, "\nState:\t")) && found[8] == state;
+}
+
+/* Whether a signal has been sent that has not been read from `canary_fd`. */
 bool canary_has_more(void)
 {
-	return poll(&(struct pollfd){.fd = song, .events = POLLIN}, 1, 0) != 0;
+	unsigned long long pending;
+
+	for (int turn = 0; turn < MOST_TURNS && !is_in_state(CANARY, 'S', &pending) && !pending; turn++)
+		sched_yield(); /* It has woken this thread, and has yet to go back to sleep. */
+	return !is_in_state(CANARY, 'S', &pending) || pending || poll(&(struct pollfd){song, POLLIN, 0}, 1, 0);
 }
 
 /* One with SIGKILL pending may not have had the CPU to die yet. */
 static bool is_killed(int bird)
 {
-	char path[32], text[4096], *pending;
+	unsigned long long pending;
 
-	snprintf(path, sizeof(path), "/proc/%d/status", birds[bird]);
-	if (read_text(path, text, sizeof(text)) <= 0 || strstr(text, "\nState:\tZ"))
-		return true;
-	return (pending = strstr(text, "\nShdPnd:")) && strtoull(pending + 8, NULL, 16) & 1ULL << (SIGKILL - 1);
+	return is_in_state(bird, 'Z', &pending) || pending & 1ULL << (SIGKILL - 1);
 }
 
 bool canaries_saw_slurm(void)

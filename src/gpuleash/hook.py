@@ -114,7 +114,11 @@ def _note_job(moment: Moment) -> Job:
     job = job.but(uid=int(env["SLURM_JOB_UID"]) if "SLURM_JOB_UID" in env else job.uid)
     job = job.but(gpus=moment.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
     if moment.kind.closes_job:
-        return job.but(ended=moment.time)
+        this_run = (
+            job.began or 0,
+            *(step.born for step in records.steps.values()),
+        )  # Its Prolog may have been skipped.
+        return job.but(ended=moment.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=moment.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
     _write(state.write_job, job)
     return job

@@ -48,7 +48,8 @@ def spare_what_is_used(verdicts: dict[int, Verdict], snapshot: Snapshot) -> dict
 
 def _is_dead_worker(verdict: Verdict) -> bool:
     process = verdict.process
-    return process.forked and (verdict.crashed or process.jammed or verdict.reason == "dead-rank")
+    bereft = verdict.crashed or (verdict.reason in ("dead-rank", "user-asked") and process.session != process.pid)
+    return process.forked and (bereft or process.jammed)
 
 
 def _top(process: Process, able: dict[int, Verdict], snapshot: Snapshot) -> int:
