@@ -19,7 +19,7 @@ LIFE_SECONDS = 600
 
 def say(what: str, count: int = 1) -> None:
     with open("seen", "a") as file:
-        file.write(f"{what} {JOB} {count} {time.time()}\n")
+        file.write(f"{what} {JOB} {count:d} {time.time()}\n")
 
 
 def hold() -> None:

@@ -197,7 +197,7 @@ def ranks_together(product: Product) -> Iterator[Row]:
                 cluster.kill(" ".join(str(cluster.pid(f"rank{number}")) for number in range(ranks)))
                 cluster.wait_gone(job)
                 until(lambda: cluster.run("pgrep -f '[/]epilog'").code, "the hooks to end")
-                assert sum(leak["processes"] for leak in cluster.log("leak")) == 4 * ranks
+                assert sum(leak["processes"] for leak in cluster.log("leak")) == 4 * ranks, cluster.log("leak")
                 return sum(map(float, cluster.read("/run/cpu").split()))
 
         return measure

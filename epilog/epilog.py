@@ -1,8 +1,10 @@
 """After a task, a step or a job: end what it left behind."""
 
+import gc
 import os
 import sys
 
+gc.disable()  # A clean hook is over before it could pay. A sweep turns it on again.
 sys.path.insert(0, os.path.dirname(__file__))  # `gpuleash install` puts this beside its copy of the package.
 
 import places  # noqa: F401  (it says where the dependencies and Slurm's commands are)

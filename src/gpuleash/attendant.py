@@ -105,15 +105,11 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         if not self._caller.released and self._moment.kind.waits_for != moments.EVERYTHING:
             self._hold_or_release([order.verdict for order in in_the_way], hopeful, snapshot)
         # Whoever may drain stays to see whether its job's holders outlive SIGKILL.
-        watched = (
-            o for o in hopeful if self._moment.kind.drains and o.verdict.stake and o.verdict.job == self._moment.job
-        )
-        stays = {order.verdict.process.key for order in (*in_the_way, *watched)}
-        return [
-            o
-            for o in hopeful
-            if o.verdict.process.key in stays or not custody.can_pass_by(o.verdict, snapshot, self._claims)
-        ]
+        moment = self._moment
+        watched = (o for o in hopeful if moment.kind.drains and o.verdict.stake and o.verdict.job == moment.job)
+        passed = {o.verdict.process.key for o in hopeful if custody.can_pass_by(o.verdict, snapshot, self._claims)}
+        passed -= {order.verdict.process.key for order in (*in_the_way, *watched)}
+        return [order for order in hopeful if order.verdict.process.key not in passed]
 
     def _count(self, snapshot: Snapshot, but: set[int], last: bool = False) -> None:
         def releases(owner: int, gone: bool) -> list[verify.Release]:

@@ -117,7 +117,7 @@ def _note_job(moment: Moment) -> Job:
         this_run = (
             job.began or 0,
             *(step.born for step in records.steps.values()),
-        )  # Its Prolog may have been skipped.
+        )  # It may have had no Prolog.
         return job.but(ended=moment.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=moment.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
     _write(state.write_job, job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 
 from gpuleash import rule
@@ -32,6 +33,7 @@ class Sweep:
     def run(self, first: Snapshot | None = None) -> Result:
         """`first` is a look that the observer has only just taken."""
         survey, ending = self.survey, self._ending
+        gc.enable()
         with Attendant(survey, ending, self.journal, self._caller) as attendant:
             if self._moment.kind.watches_ranks:  # NVML may veto.
                 survey.meter.first()

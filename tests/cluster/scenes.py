@@ -32,10 +32,11 @@ def kill_sweeps(node):
 
 
 def sweep_every_way(cluster):
-    """A Prolog, an Epilog, `reap` and `health`, each to its end."""
+    """A Prolog, an Epilog, `reap` and `health`, each to its end. An earlier sweep may stay, to watch a client."""
+    earlier = set(sweeps(cluster))
     cluster.run_empty_job()
     cluster.ok("gpuleash reap && gpuleash health", "root")
-    wait_sweeps(cluster)
+    until(lambda: earlier.issuperset(sweeps(cluster)), "the sweeps to end")
 
 
 def wait_verdict(node, name):

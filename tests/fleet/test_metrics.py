@@ -147,7 +147,7 @@ from gpuleash.output.log import Journal
 from gpuleash.settings import Settings
 journal = Journal(Settings(metrics_file="/run/m.prom"), "node1", "health")
 journal.gauges["trespassing_jobs"] = 2
-journal.close()
+journal.publish()
 """
     node.ok('python -c "$CODE" && promtool check metrics </run/m.prom', "root", CODE=code)
     assert "# TYPE gpuleash_trespassing_jobs gauge\ngpuleash_trespassing_jobs 2\n" in node.read("/run/m.prom")

@@ -79,7 +79,7 @@ from gpuleash.settings import Settings
 journal = Journal(Settings(), "node1", "health")
 for event in ("trespass", "followed", "waited"):
     journal.record(event, event)
-journal.close()
+journal.publish()
 """
     cluster.ok('python -c "$CODE"', "root", CODE=code)
     assert received(syslog) == [(NOTICE, "trespass"), (NOTICE, "waited")]

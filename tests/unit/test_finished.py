@@ -71,7 +71,7 @@ TABLE = {
     "one that acts on Slurm's SIGTERM": ([process(), CANCELLED], {"behave": writes()}, [("KILL", 30)]),
     "a rank in a session of its own": ([process(session=100), CANCELLED], {}, [("KILL", 30)]),
     "one that may have had it": ([process(), CANCELLED.but(orphans=frozenset())], {}, AT_THE_END),
-    "a daemon that Slurm's SIGTERM missed": ([process(), CANCELLED.but(orphans=frozenset({100}))], {}, term_at(5)),
+    "a daemon that Slurm's SIGTERM missed": ([process(), CANCELLED.but(orphans=frozenset({11, 100}))], {}, term_at(5)),
     "an old leak": ([process(), step(keep=True), job(ended=NOW - 60, began=1.0)], EPILOG, [("TERM", 0), ("KILL", 1)]),
     "a log filter, after the holders": (
         [helper(100), process(101), *JOB_OVER], EPILOG | {"dies_of_term": {101}}, term_at(8),

@@ -14,9 +14,11 @@ def uid_min() -> int:
         _uid_min = 1000
         try:
             with open("/etc/login.defs", "rb") as file:
-                for line in file:
-                    if b"UID_MIN" in line and line.split()[0] == b"UID_MIN":
-                        _uid_min = max(1, int(line.split()[1]))
+                before, *afters = (b"\n" + file.read()).split(b"UID_MIN")
+            for after in afters:
+                if not before.rpartition(b"\n")[2].strip():  # Not SYS_UID_MIN, and not a comment.
+                    _uid_min = max(1, int(after.split(None, 1)[0]))
+                before = after
         except (OSError, ValueError, IndexError):
             pass
     return _uid_min

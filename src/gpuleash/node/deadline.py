@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 STALL_SECONDS = 0.1
 MOST_THREADS = 512
 FIRST_SECONDS = 20.0  # To read the settings and the records, and to scan once.
-EXIT_SECONDS = 0.5  # A thread that is stuck in the kernel keeps a finished child from exiting.
 SIGKILL = 9  # The signal module imports enum, which a clean hook cannot afford.
 
 
@@ -93,7 +92,7 @@ class Caller:
         """Let the caller go on with this exit code, while the work goes on in the background."""
         if not self.released and self._fd is not None:
             os.setsid()  # slurmd kills a finished script's process group.
-            self._say(f"release {code}")
+            self._say(f"exit {code}")
             self.released = True
             self.allow(FIRST_SECONDS)
         self.released = True
@@ -118,23 +117,19 @@ def run(work: Callable[[Caller], int]) -> int | None:
         finally:
             os._exit(0)
     os.close(to_parent)
-    result, deadline = None, time.monotonic() + FIRST_SECONDS
+    deadline = time.monotonic() + FIRST_SECONDS
     try:
         while select.select([messages], [], [], max(0, deadline - time.monotonic()))[0]:
             if not (lines := os.read(messages, 1 << 16).splitlines()):
-                os.waitpid(child, 0)
-                child = 0
-                break
+                return None
             kind, value = lines[-1].split()
-            result = None if kind == b"allow" else int(value)
-            if kind == b"release":
-                child = 0
-                break
-            deadline = time.monotonic() + (EXIT_SECONDS if kind == b"exit" else float(value))
-    except ChildProcessError:  # The caller ignores SIGCHLD, so the kernel has reaped it.
-        child = 0
+            if kind == b"exit":  # Nobody waits for the child itself: a thread that is stuck would keep it.
+                return int(value)
+            deadline = time.monotonic() + float(value)
+        os.kill(child, SIGKILL)  # It holds the pipe open, so it lives, and this is still its pid.
+        return None
+    except KeyboardInterrupt:
+        os.kill(child, SIGKILL)
+        raise
     finally:
         os.close(messages)
-        if child:
-            os.kill(child, SIGKILL)  # An unreaped child keeps its pid.
-    return result
