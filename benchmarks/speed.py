@@ -48,14 +48,14 @@ class Row(NamedTuple):
     ours: float
     baseline: float
     limit: float
-    unit: str = "x"  # Or "s", for a difference, or "MiB".
+    unit: str = "x"  # Or "s", for a difference, or the unit of a figure that has no baseline.
 
     @property
     def figure(self) -> float:
-        return {"x": self.ours / self.baseline, "s": self.ours - self.baseline, "MiB": self.ours}[self.unit]
+        return {"x": self.ours / self.baseline, "s": self.ours - self.baseline}.get(self.unit, self.ours)
 
     def __str__(self) -> str:
-        times = "" if self.unit == "MiB" else f"{self.ours * 1000:,.0f} ms against {self.baseline * 1000:,.0f} ms"
+        times = f"{self.ours * 1000:,.0f} ms against {self.baseline * 1000:,.0f} ms" * (self.unit in ("x", "s"))
         unit = "\N{MULTIPLICATION SIGN}" if self.unit == "x" else f" {self.unit}"
         missed = " MISSED" * (self.figure > self.limit)
         limit = f"{self.limit:g}{unit}" if self.limit < math.inf else "none"
@@ -145,6 +145,13 @@ def short_jobs(product: Product) -> Iterator[Row]:
     yield Row("The same with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
 
 
+def seconds_to_free(cluster: Cluster, rank: int) -> float:
+    with cluster.path("/dev/nvidia0").open("rb") as device:
+        began = float(cluster.ok(f"echo $EPOCHREALTIME; kill -KILL {rank}", "root"))
+        fcntl.flock(device, fcntl.LOCK_EX)
+        return time.time() - began
+
+
 def crashed_rank(product: Product) -> Iterator[Row]:
     if not has_cgroup_v1():
         print("| From a crashed rank to a free GPU | not measured: no cgroup v1 freezer | | |")
@@ -153,11 +160,7 @@ def crashed_rank(product: Product) -> Iterator[Row]:
     def crash(cluster: Cluster) -> float:
         cluster.ok("rm -f rank.pid")
         job = cluster.submit("srun hold rank --attached --workers 126")
-        rank = cluster.pid("rank")
-        with cluster.path("/dev/nvidia0").open("rb") as device:
-            began = float(cluster.ok(f"echo $EPOCHREALTIME; kill -KILL {rank}", "root"))
-            fcntl.flock(device, fcntl.LOCK_EX)
-            seconds = time.time() - began
+        seconds = seconds_to_free(cluster, cluster.pid("rank"))
         cluster.wait_gone(job)
         return seconds
 
@@ -165,6 +168,31 @@ def crashed_rank(product: Product) -> Iterator[Row]:
     with Cluster(product, "") as leashed, Cluster(product, slurm=cgroup, leash=False) as tracked:
         times = in_turn(7, lambda: crash(leashed), lambda: crash(tracked))
         yield Row("From a crashed rank to a free GPU, 126 workers, later than proctrack/cgroup by", *times, 0.25, "s")
+
+
+def rank_watcher(product: Product) -> Iterator[Row]:
+    with Cluster(product, "", prepare=add_nvml) as cluster:
+
+        def crash(workers: int) -> float:
+            cluster.ok("rm -f rank.pid")
+            rank = f"hold rank --attached --context thread --workers {workers}"
+            job = cluster.submit(f"srun --gpuleash=rank sh -c '{rank}; sleep 900'")
+            seconds = seconds_to_free(cluster, cluster.pid("rank"))
+            cluster.ok(f"scancel {job}")
+            cluster.wait_gone(job)
+            return seconds
+
+        times = in_turn(7, lambda: crash(126), lambda: crash(0))
+        yield Row("`ReapAt=rank`: from a crash to a free GPU, 126 workers, later than with none by", *times, 0.5, "s")
+    with Cluster(product, "") as cluster:
+        add_crowd(cluster, 3000, orphans=True)
+        cluster.submit("srun --gpuleash=rank hold rank --attached")
+        cluster.pid("rank")
+        watcher = int(until(lambda: cluster.run("pgrep -u root python", "root").out, "the watcher"))
+        reading = f"echo $EPOCHREALTIME $(cat /proc/{watcher}/schedstat)"
+        first, last = cluster.ok(f"sleep 3; {reading}; sleep 20; {reading}", "root").splitlines()
+        seconds, nanoseconds = (float(last.split()[index]) - float(first.split()[index]) for index in (0, 1))
+        yield Row("Its watcher beside 3,000 orphans", nanoseconds / seconds / 1e7, 1, 0.5, "% of a core")
 
 
 def next_job(product: Product) -> Iterator[Row]:
@@ -231,6 +259,7 @@ def report(product: Product, only: str) -> bool:
         clean_step,
         short_jobs,
         crashed_rank,
+        rank_watcher,
         next_job,
         ranks_together,
         leftovers,

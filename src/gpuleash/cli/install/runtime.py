@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import marshal
 import os
 import subprocess
 import sys
@@ -17,11 +18,44 @@ from gpuleash.node import programs, trust
 SYSTEM_PYTHON = "/usr/bin/python3"
 DEPENDENCIES = ("psutil", "pynvml", "pyslurm")
 PLACES = """\
-import os, sys
+import marshal, os, sys
 
 sys.path += {dependencies!r}
 os.environ["PATH"] = {path!r}
+HERE = os.path.dirname(__file__)
+
+
+class Packed:
+    '''Imports the modules that a clean hook needs from one file. Finding each on disk costs more than running it.'''
+
+    def __init__(self, file):
+        self.modules = marshal.loads(file.read())
+
+    def find_spec(self, name, path=None, target=None):
+        if name in self.modules:
+            source = f"{{HERE}}/{{self.modules[name][0]}}"
+            spec = type(__spec__)(name, self, origin=source)
+            spec.has_location = True
+            spec.submodule_search_locations = [os.path.dirname(source)] if source.endswith("__init__.py") else None
+            return spec
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        exec(marshal.loads(self.modules[module.__name__][1]), module.__dict__)
+
+
+try:
+    with open(f"{{HERE}}/packed.{{sys.implementation.cache_tag}}", "rb", 0) as file:
+        sys.meta_path.insert(0, Packed(file))
+except FileNotFoundError:  # Python has been upgraded since the install.
+    pass
 """
+PACKED = (
+    "__init__ hook model moments settings text end/__init__ end/tidy node/__init__ node/accounts node/deadline "
+    "node/proc node/state node/trust observe/__init__ observe/observer observe/scan"
+)
 
 
 def interpreter(warn: Callable[[str], None]) -> str:
@@ -77,7 +111,8 @@ def code(prefix: Path, python: str, dependencies: list[str]) -> tuple[Path, dict
     directory = layout.LIBRARY / digest
     places = PLACES.format(dependencies=dependencies, path=path)
     modules[Path("places.py")] = places.encode()
-    files = modules | _compiled(modules, python, prefix / directory)
+    compiled = _compiled(modules, python, prefix / directory)
+    files = modules | compiled | _packed(compiled)
     return directory, {directory / name: data for name, data in files.items()}
 
 
@@ -94,3 +129,11 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
         if done.returncode:
             raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
         return {path.relative_to(scratch): path.read_bytes() for path in sorted(Path(scratch).rglob("*.pyc"))}
+
+
+def _packed(compiled: dict[Path, bytes]) -> dict[Path, bytes]:
+    tag, modules = next(iter(compiled)).suffixes[0], {}
+    for source in (Path("gpuleash", f"{name}.py") for name in PACKED.split()):
+        name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
+        modules[name] = (str(source), compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:])
+    return {Path(f"packed{tag}"): marshal.dumps(modules, 2)}  # Later versions of the format are not reproducible.
