@@ -120,27 +120,31 @@ def clean_step(product: Product) -> Iterator[Row]:
         )
 
 
+def many_jobs(product: Product, rounds: int, options: str) -> list[float]:
+    """The seconds for 200 jobs: with gpuleash, with no hooks, and with hooks that do nothing."""
+    submit = f"for i in $(seq 200); do sbatch -Q {options}; done; while squeue -h | grep -q .; do sleep 0.05; done"
+
+    def measure(leash: bool, **slurm: str) -> float:
+        with Cluster(product, "", slurm, leash=leash) as cluster:
+            began = time.perf_counter()
+            cluster.start(submit).wait(900)
+            seconds = time.perf_counter() - began
+            assert cluster.ok("squeue -h -t all -o %T").split() == ["COMPLETED"] * 200
+            return seconds
+
+    idle = {"Prolog": "/bin/true", "Epilog": "/bin/true"}
+    return in_turn(rounds, lambda: measure(True), lambda: measure(False), lambda: measure(False, **idle))
+
+
 def short_jobs(product: Product) -> Iterator[Row]:
-    def jobs(options: str, leash: bool, hook: str = "") -> Callable[[], float]:
-        submit = f"for i in $(seq 200); do sbatch -Q {options}; done; while squeue -h | grep -q .; do sleep 0.05; done"
-
-        def measure() -> float:
-            with Cluster(product, "", {"Prolog": hook, "Epilog": hook} if hook else {}, leash=leash) as cluster:
-                began = time.perf_counter()
-                cluster.start(submit).wait(900)
-                seconds = time.perf_counter() - began
-                assert cluster.ok("squeue -h -t all -o %T").split() == ["COMPLETED"] * 200
-                return seconds
-
-        return measure
-
-    options = "--gres=gpu:1 --wrap 'srun sleep 0.5'"
-    ours, plain, hooked = in_turn(3, jobs(options, True), jobs(options, False), jobs(options, False, "/bin/true"))
+    ours, plain, hooked = many_jobs(product, 3, "--gres=gpu:1 --wrap 'srun sleep 0.5'")
     yield Row("200 half-second jobs on 4 GPUs, end to end, against no gpuleash", ours, plain, 1.3)
     yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, 1.3)
-    # With every core busy starting jobs, this measures the start of an interpreter per job.
-    options = "--wrap true"
-    ours, plain, hooked = in_turn(5, jobs(options, True), jobs(options, False), jobs(options, False, "/bin/true"))
+
+
+def empty_jobs(product: Product) -> Iterator[Row]:
+    """With every core busy starting jobs, this measures the start of an interpreter per job."""
+    ours, plain, hooked = many_jobs(product, 5, "--wrap true")
     yield Row("200 empty jobs, 64 at a time, against no gpuleash", ours, plain, 1.8)
     yield Row("The same with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
 
@@ -258,6 +262,7 @@ def report(product: Product, only: str) -> bool:
         busy_epilog,
         clean_step,
         short_jobs,
+        empty_jobs,
         crashed_rank,
         rank_watcher,
         next_job,

@@ -28,6 +28,7 @@ def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_
     cluster.wait_dead(cluster.pid("leak"))
     wait_sweeps(cluster)
     assert [(leak["job"], leak["outcome"], leak["processes"]) for leak in cluster.log("leak")] == [(job, "ended", 1)]
+    assert not cluster.log("notice"), "the sweep lost NVML when its hook ended"
 
 
 def test_a_monitor_does_not_hold_the_node_for_the_memory_of_a_running_job(boot):

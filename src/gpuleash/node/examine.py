@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Iterable
 
 from gpuleash.model import Key, Process, Trace
 from gpuleash.node import deadline, proc
 from gpuleash.node.gpus import MOST_FDS, Devices, Holdings, TooMuch
 from gpuleash.node.proc import GONE
 from gpuleash.text import decode
+
+TYPE_CHECKING = False  # A clean hook imports this if any user is logged in.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
 
 MOST_ENVIRON_BYTES = 8 << 20  # Above the most that exec accepts.
 READ_SECONDS = 3.0  # For all the reads of one process.
@@ -73,6 +76,8 @@ class Examiner:
         self._wedged = self._wedged.intersection(found).union(stuck)
         examined = {pid: p.but(**learnt[pid] | ({"unseen": HANGS} if pid in stuck else {})) for pid, p in found.items()}
         examined = {pid: p for pid, p in examined.items() if p.start is not None or p.unseen}
+        # One copy of a process that has not changed, however many snapshots have it.
+        examined = {pid: self._last[p.key] if self._last.get(p.key) == p else p for pid, p in examined.items()}
         self._last, now = {p.key: p for p in examined.values()}, proc.now()
         self.traces = {key: Trace.after(self.traces.get(key), p, now) for key, p in self._last.items()}
         return examined

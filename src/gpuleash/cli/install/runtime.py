@@ -54,7 +54,7 @@ except FileNotFoundError:  # Python has been upgraded since the install.
 """
 PACKED = (
     "__init__ hook model moments settings text end/__init__ end/tidy node/__init__ node/accounts node/deadline "
-    "node/proc node/state node/trust observe/__init__ observe/observer observe/scan"
+    "node/examine node/gpus node/proc node/state node/trust observe/__init__ observe/observer observe/scan"
 )
 
 
