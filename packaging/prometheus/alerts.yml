@@ -1,4 +1,4 @@
-# Prometheus alert rules for gpuleash's MetricsFile. docs/monitoring.md says what to do about each.
+# Prometheus alert rules for gpuleash's MetricsFile. docs/monitoring.md lists the metrics.
 groups:
   - name: gpuleash
     rules:
