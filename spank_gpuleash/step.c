@@ -10,7 +10,7 @@
 
 #include <slurm/slurm.h>
 
-#define LONGEST_WAIT_MS 5000  /* After a step. The sweep then goes on alone. */
+#define LONGEST_WAIT_MS 7000  /* After a step: an idle holder goes at 5 s. The sweep then goes on alone. */
 #define SHORTEST_WAIT_MS 500  /* Enough for the hook to tell the user. */
 #define SETTINGS_WAIT_MS 3000 /* For a hook to read changed settings. */
 #define AFTER_GRACE_MS 15000  /* Before a step, on top of GraceSeconds: for SIGKILL and the release. */

@@ -105,6 +105,13 @@ def test_a_job_is_told_once_who_holds_its_gpu(boot, settings, start):
     assert f"GPU 0 is already held by pid {cluster.pid('it')} (user ben" in line
 
 
+def test_under_audit_a_job_is_told_nothing(boot):
+    cluster = boot("Mode=audit")
+    cluster.complete("srun hold leak", "ben")
+    job = cluster.complete("srun true")
+    assert cluster.pinned() and not cluster.read(f"slurm-{job}.out")
+
+
 def test_a_job_is_told_nothing_of_daemons_of_other_gpus_or_if_it_has_no_gpu(cluster):
     cluster.ok("hold persistenced --gpu 0,1,2,3", "root")
     cluster.ok("hold dcgm", "gpud")

@@ -111,6 +111,8 @@ class Teller:
 
     def _occupants(self, verdicts: Sequence[Verdict], snapshot: Snapshot) -> list[str]:
         """A line for each of the job's GPUs that someone else holds, and is not about to give up."""
+        if snapshot.settings_of(self._moment.job, snapshot.records.steps.get(self._moment.step or 0)).mode == "audit":
+            return []
         lines = {}
         for verdict in (v for v in verdicts if v.job != self._moment.job and v.reason != "mps-server"):
             process, running = verdict.process, snapshot.running.get(verdict.job or 0)
