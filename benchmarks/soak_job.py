@@ -182,7 +182,12 @@ def job() -> None:
     say("ran")
     if "SLURM_JOB_GPUS" in os.environ and os.system(f"flock -xn {GPU} true"):
         say("pinned")
-    srun(what) if in_step == "step" else globals()[what]()
+    if in_step == "step":
+        srun(what)
+    elif ending == "exit":
+        globals()[what]()
+    else:
+        os.system(f"{__file__} {what}")  # Slurm itself would end what is still the script's child.
     if ending == "cancel" or (ending == "requeue" and NAME.endswith(".0")):
         os.system(f"until {'scancel' if ending == 'cancel' else 'scontrol requeue'} {TASK}; do sleep 1; done")
         time.sleep(LIFE_SECONDS)

@@ -42,6 +42,8 @@ class Ledger:
         self._present, fresh = {verdict.process.key: verdict for verdict in owned}, set()
         for verdict in sorted(owned, key=lambda verdict: not verdict.process.devices):
             key, owner = verdict.process.key, verdict.owner
+            if not (self._is_uncounted(key) or proc.is_alive(*key)):  # Another sweep may have counted it meanwhile.
+                continue
             if owner not in self._leaks:
                 self._leaks[owner] = self._read(owner) or _describe(verdict, snapshot)
                 self._write(owner)
