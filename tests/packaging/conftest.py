@@ -78,7 +78,7 @@ class Admin:
 
 @pytest.fixture
 def admin(boot):
-    return Admin(boot(leash=False, prepare=lambda node: node.ok(OVERLAY, "root")))
+    return Admin(boot(slurm={"KillWait": 30}, leash=False, prepare=lambda node: node.ok(OVERLAY, "root")))
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,6 @@ class Child:
                 _serve_all(serve, questions, answers)
             finally:
                 os._exit(0)
-        os.setpgid(self.pid, self.pid)  # slurmd kills a finished script's process group, and its sweep may go on.
         os.close(questions)
         os.close(answers)
 

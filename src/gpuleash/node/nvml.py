@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Nvml:
     def __init__(self) -> None:
         self._child = Child(_Library().read)
         self.pid, self.is_asked = self._child.pid, False
+        os.setpgid(self.pid, self.pid)  # slurmd kills a finished script's process group, and its sweep may go on.
         self.ask()
 
     def ask(self) -> None:
