@@ -113,10 +113,11 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
 
     def _count(self, snapshot: Snapshot, but: set[int], last: bool = False) -> None:
         def releases(owner: int, gone: bool) -> list[verify.Release]:
-            others = any(verdict.process.devices and verdict.owner != owner for verdict in self._verdicts)
+            others = [verdict for verdict in self._verdicts if verdict.process.devices and verdict.owner != owner]
             seconds = HEALTH_NVML_SECONDS if self._moment.kind.resumes else verify.RELEASE_SECONDS
             alone = not others and (proc.has_host_pids() or not snapshot.live)
-            return self._verifier.releases(owner, seconds if gone else None, alone)
+            in_company = any(v.action == END and custody.acts_on(v, self._moment) for v in others)
+            return self._verifier.releases(owner, seconds if gone else None, alone, in_company)
 
         if any(not custody.acts_on(verdict, self._moment) for verdict in self._holders):
             self._meter.first()

@@ -71,7 +71,7 @@ def test_what_a_handler_starts_is_part_of_its_work(boot, owner):
 def test_slurms_sigterm_counts_although_the_script_hides_it_with_exit_0(boot, owner):
     """A daemon is out of Slurm's reach, so its one SIGTERM has to be gpuleash's."""
     cluster = boot("GraceSeconds=15", {"KillWait": 30})
-    daemon, trainer = act("daemon", f"detach(); {SAVES}"), act("trainer", SAVER.format("sleep(7)"))
+    daemon, trainer = act("daemon", "detach(); " + SAVER.format("pass")), act("trainer", SAVER.format("sleep(7)"))
     job = cluster.submit(OWNERS[owner](f"trap 'exit 0' TERM; {daemon}; {trainer} & wait"))
     cluster.pid("trainer")
     cluster.ok(f"scancel {job}")

@@ -12,6 +12,7 @@ from gpuleash.node.meter import FIRST_SECONDS, Meter, dead_pids, may_pin, unexpl
 from gpuleash.node.nvml import Gpu
 
 RELEASE_SECONDS = 10.0
+COMPANY_SECONDS = 2.0
 POLL_SECONDS = 0.1
 TOLERANCE_MIB = 512  # What may stay in use on a GPU that counts as released.
 GPU_LOCKS = 1 << 45  # Above every owner's that is not a step, and below every step's.
@@ -56,19 +57,24 @@ class Verifier:
                 release = Release(gpu.minor, held, dead_pids=dead_pids(gpu), problem=problem)
                 shares[gpu.minor] = _Share(release, pids, mine)
 
-    def releases(self, owner: int, seconds: float | None, alone: bool = True) -> list[Release]:
+    def releases(
+        self, owner: int, seconds: float | None, alone: bool = True, in_company: bool = False
+    ) -> list[Release]:
         """Wait for the owner's memory, which may come back all at once, and late. With no `seconds`, only say it.
 
         Unless the leak was `alone`, what stays in use may be another's: in a container, NVML lists the host's pids.
+        `in_company` of other leaks that are being ended, this one counts for them all, so it gives them a moment.
         """
         shares = self._shares.pop(owner, {})
         releases, deadline = {gpu: share.release for gpu, share in shares.items()}, time.monotonic() + (seconds or 0)
+        company_gone = time.monotonic() + COMPANY_SECONDS * in_company
         waiting = {gpu for gpu, release in releases.items() if release.held_mib is not None and seconds is not None}
         while waiting and (gpus := self._meter.read(max(deadline - time.monotonic(), FIRST_SECONDS))):
             for gpu in gpus:
                 if gpu.minor in waiting:
                     releases[gpu.minor] = _compare(shares[gpu.minor], gpu, alone)
-            waiting = {gpu for gpu in waiting if releases[gpu].released is False}
+            unfinished = (False, None) if time.monotonic() < company_gone else (False,)
+            waiting = {gpu for gpu in waiting if releases[gpu].released in unfinished}
             if not waiting or time.monotonic() > deadline:
                 break
             time.sleep(POLL_SECONDS)
