@@ -90,6 +90,14 @@ TABLE = {
         [process(of=0, job=1, started=60), job(ended=50.0)],
         EPILOG | {"answers": {1: answer("COMPLETED", ended=49.0)}}, "report unowned",
     ),
+    "the same, born in the second that the controller rounds off": (
+        [process(of=0, job=1, started=49.5), job(ended=49.2)],
+        HEALTH | {"answers": {1: answer("COMPLETED", ended=49.0)}}, "report unowned",
+    ),
+    "the same, if the job's Epilog was lost": (
+        [process(of=0, job=1, started=49.5), job()],
+        HEALTH | {"answers": {1: answer("COMPLETED", ended=49.0)}}, "end job-over",
+    ),
     "the same of a system account": ([process(of=0, job=1, uid=117), job(ended=NOW)], EPILOG, "report unowned"),
     "one that had SIGTERM for a job that runs on": (
         [process(of=0)], HEALTH | {"claims": claimed(TERM, process())}, "spare job-not-over",

@@ -87,8 +87,11 @@ def _by_environment(spared: Verdict, orphan: Process, job: int, snapshot: Snapsh
         return named.but(reason="job-not-over")
     cutoff = answer.asked if first_hook is None else first_hook
     if answer.ended is not None:
-        # The controller rounds down to whole seconds. Once hooks were running, the Epilog has had its exact say.
-        cutoff = max(answer.ended, min(answer.ended + 1, cutoff))
+        # The controller rounds down to whole seconds. Once hooks were running, the Epilog has had its exact say,
+        # unless the Prolog's record is still open.
+        record = snapshot.records.job(job)
+        unsaid = record is not None and (record.ended or 0) < (record.began or 0) < orphan.started
+        cutoff = max(answer.ended, min(answer.ended + 1, NEVER if unsaid else cutoff))
     if orphan.started > min(cutoff, answer.asked):
         return None
     return named.but(action=END, reason="job-over", since=LONG_AGO if answer.ended is None else answer.ended + 1)
