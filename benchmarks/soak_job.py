@@ -127,7 +127,8 @@ def late_server() -> None:
 
 
 def use_late_server() -> None:
-    srun("late_server")
+    if not srun("late_server"):
+        return
     touch(f"open.{NAME}")
     await_file(f"opened.{NAME}")
     srun("nothing")
@@ -169,11 +170,12 @@ def nothing() -> None:
     pass
 
 
-def srun(what: str) -> None:
+def srun(what: str) -> bool:
     began = time.time()
     code = os.waitstatus_to_exitcode(os.system(f"exec srun -Q {__file__} {what}"))
     if code != {"crash": 137}.get(what, 0):
         say("srun-failed", int(began))
+    return code == 0
 
 
 def job() -> None:
