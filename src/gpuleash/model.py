@@ -318,7 +318,9 @@ class Snapshot(Frozen):
             return ended
         if answer.over and step.born <= answer.asked and not self.live_steps(step.job):
             return LONG_AGO if answer.ended is None else answer.ended + 1
-        # A requeue whose Epilog was lost. The node and the controller must both have seen a later run begin.
+        # A requeue whose Epilog was lost. The job waits again, or the node and the controller saw a later run begin.
+        if answer.state == "PENDING" and step.born <= answer.asked and not self.live_steps(step.job):
+            return step.ended or answer.asked
         record = self.records.job(step.job, step.node)
         if record and record.began and answer.started and step.born < min(record.began, answer.started):
             return step.ended or record.began

@@ -247,6 +247,16 @@ def test_a_requeued_job_whose_epilog_never_ran_loses_its_first_runs_leak_and_kee
     assert not cluster.pinned(0)
 
 
+def test_a_requeued_job_whose_epilog_never_ran_loses_its_leak_while_it_waits(boot):
+    cluster = boot("GraceSeconds=1", {"Epilog": None})
+    job = cluster.submit("hold leak; await end")
+    cluster.pid("leak")
+    cluster.ok(f"scontrol requeuehold {job}", "root")
+    until(lambda: cluster.job_state(job) == "PENDING", "the job to wait again")
+    cluster.complete("flock -xn /dev/nvidia0 touch free", "ben")
+    assert cluster.exists("free")
+
+
 @pytest.mark.parametrize("driver", ["host-pids", "no-sizes", "host-pids-and-no-sizes"])
 def test_nvmls_view_from_a_container_neither_calls_a_live_job_dead_nor_its_memory_unreleased(boot, driver):
     cluster = boot(prepare=lambda node: add_nvml(node, sizeless=int("no-sizes" in driver)))

@@ -52,6 +52,13 @@ TABLE = {
         [helper(100), step(), job(ended=NOW)], EPILOG | {"settings": {"scope": "gpu"}}, "spare no-gpu",
     ),
     "a later run of a requeued job": ([process(), step(keep=True), job(ended=8.0)], EPILOG, "spare kept-for-job"),
+    "a requeued job that waits, whose Epilog was lost": (
+        [process(), step(keep=True), job()], HEALTH | {"answers": {1: answer("PENDING", None)}}, "end job-over",
+    ),
+    "a run that began after that answer": (
+        [process(), step(keep=True, born=NOW + 1)], HEALTH | {"answers": {1: answer("PENDING", None)}},
+        "spare kept-for-job",
+    ),
     "an earlier run whose Epilog was lost": (
         [process(), step(keep=True), job(began=90.0)], HEALTH | {"answers": {1: answer("RUNNING", 89.0)}},
         "end job-over",
