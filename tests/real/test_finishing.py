@@ -104,6 +104,7 @@ def test_torch_shm_manager_removes_the_files_of_a_crashed_trainer(either, launch
     def files():
         return list(either.path("/dev/shm").glob("torch_*"))
 
+    either.configure("GraceSeconds=10")  # The manager waits 2 s for a new client before it cleans up.
     job = either.submit(f"{launcher} python train.py --shm-files --tensors-only")
     rank = either.pid("rank0")
     until(files, "a tensor to be shared")
