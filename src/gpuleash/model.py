@@ -132,7 +132,7 @@ class Trace(Frozen):
     latest: Process
     active: float  # When it was last seen to run at all, or first seen.
     stirred: bool = False  # It has been seen to run.
-    calm: tuple[float, float]  # Since when it has used under a tenth of a CPU, and its CPU time then.
+    calm: tuple[float, float]  # Since when it has had the same sockets and under a tenth of a CPU, and its CPU time.
 
     @staticmethod
     def after(before: Trace | None, process: Process, now: float) -> Trace:
@@ -141,7 +141,9 @@ class Trace(Frozen):
         if process.cpu == before.latest.cpu and not (process.running or process.on_disk):
             return before
         since, cpu = before.calm
-        toils = process.on_disk or process.cpu - cpu > 0.1 * max(now - since, 1)
+        toils = (
+            process.on_disk or process.sockets != before.latest.sockets or process.cpu - cpu > 0.1 * max(now - since, 1)
+        )
         return before.but(latest=process, active=now, stirred=True, calm=(now, process.cpu) if toils else before.calm)
 
 
