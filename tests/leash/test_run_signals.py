@@ -129,9 +129,9 @@ def test_once_everyone_has_had_sigterm_nobody_gets_another(node):
     ["kill -KILL $RUN", "kill -KILL -- -$RUN", "pkill -KILL gpuleash", "pkill -KILL -f 'launche[r]|bin/gpuleas[h]'"],
 )
 def test_the_tree_ends_when_run_is_killed(node, killer):
-    node.write("launcher", "hold rank --works 900 --saves 1; touch started; sleep 900")
+    node.write("launcher", "hold rank --works 900 --saves 1; sleep 900")
     running = node.start(f"{RUN} --grace 600 -- sh launcher")
-    node.wait_file("started")
+    until(lambda: node.run("pgrep -r S -fx 'sleep 900'").out, "the launcher's last command")
     its_keeper = keeper(node)
     node.ok(killer, RUN=node.pid("run"))
     node.wait_dead(its_keeper)

@@ -114,3 +114,16 @@ def test_what_is_born_after_the_grace_gets_none_of_its_own():
 @pytest.mark.parametrize("mode", ["audit", "warn", "off"])
 def test_only_enforce_signals(mode):
     assert schedule(process(), step(), settings={"mode": mode}) == {}
+
+
+def test_a_signal_in_the_millisecond_of_the_look_does_not_make_a_child_seem_woken():
+    things = process(ppid=101), helper(handles_term=True), step()
+    (first, when), *_ = schedule(*things, dies_of_term={101}, offset=0.0004)[100]
+    assert first == "TERM" and when < 6
+
+
+def test_a_servers_idle_time_starts_when_its_last_client_goes():
+    def behave(process, time):
+        return polls(process, time) | {"sockets": frozenset({1, 2} if time < 2 else {1})}
+
+    assert schedule(helper(100, **WITH_SOCKET), *JOB_OVER, behave=behave, **EPILOG, **LISTENS)[100] == term_at(5)

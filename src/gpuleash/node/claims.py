@@ -6,6 +6,7 @@ A claim is a symlink, because symlink(2) makes a name and its text in one step, 
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 from collections.abc import Callable
 
@@ -71,7 +72,8 @@ class Claims:
         """Returns whether this sweep is the first to claim it."""
         if self.get(key, kind):
             return False
-        when, name = int((self._clock() if time is None else time) * 1000), f"{key[0]}.{key[1]}.{kind}"
+        # Rounded up, or the look that came just before a signal would seem to show the process woken by it.
+        when, name = math.ceil((self._clock() if time is None else time) * 1000), f"{key[0]}.{key[1]}.{kind}"
         text = f"{state.VERSION} {when} {self._me[0]} {self._me[1]} {job or 0} {','.join(devices).replace(' ', '_')}"
         text += f" {owner}" * bool(owner)
         try:
