@@ -10,9 +10,11 @@ from gpuleash import moments
 from gpuleash.end import custody, tidy, verify
 from gpuleash.end.loop import Ending, Sent
 from gpuleash.model import END, KILL, TERM, Key, Snapshot, Verdict
-from gpuleash.node import mps, proc
+from gpuleash.node import mps, proc, state
 from gpuleash.node.claims import LOGGED
 from gpuleash.node.deadline import Caller
+from gpuleash.node.meter import may_pin
+from gpuleash.node.tab import Tab
 from gpuleash.observe.survey import Survey
 from gpuleash.output import stock
 from gpuleash.output.describe import Entry
@@ -37,7 +39,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
     def __init__(self, survey: Survey, ending: Ending, journal: Journal, caller: Caller) -> None:
         self._survey, self._ending, self._journal, self._caller = survey, ending, journal, caller
         self._claims, self._meter, self._moment = survey.claims, survey.meter, survey.observer.known.moment
-        self._verifier = verify.Verifier(self._meter, self._claims, journal.notice)
+        self._verifier = verify.Verifier(self._meter, Tab(self._moment.writes), journal.notice)
         self._events = Events(self._claims, journal, keep=self._moment.kind.waits_for == moments.EVERYTHING)
         self._ledger = Ledger(self._claims, journal, self._moment)
         self._teller = Teller(self._claims, self._moment)
@@ -113,11 +115,16 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
 
     def _count(self, snapshot: Snapshot, but: set[int], last: bool = False) -> None:
         def releases(owner: int, gone: bool) -> list[verify.Release]:
-            others = [verdict for verdict in self._verdicts if verdict.process.devices and verdict.owner != owner]
+            others = [verdict.process.devices for verdict in self._verdicts if verdict.owner != owner]
+            for kind in LOGGED.values():  # Other sweeps' leaks.
+                others += [claim.devices for claim in self._claims.living(kind).values() if claim.owner != owner]
+            attributable = proc.has_host_pids() or not snapshot.live  # In a container, NVML lists the host's pids.
+
+            def is_alone(gpu: int) -> bool:
+                return attributable and not any(may_pin(devices, gpu) for devices in others)
+
             seconds = HEALTH_NVML_SECONDS if self._moment.kind.resumes else verify.RELEASE_SECONDS
-            alone = not others and (proc.has_host_pids() or not snapshot.live)
-            in_company = any(v.action == END and custody.acts_on(v, self._moment) for v in others)
-            return self._verifier.releases(owner, seconds if gone else None, alone, in_company)
+            return self._verifier.releases(owner, seconds if gone else None, is_alone)
 
         if any(not custody.acts_on(verdict, self._moment) for verdict in self._holders):
             self._meter.first()
@@ -196,6 +203,8 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         self._meter.close()
         self._journal.publish()
         self._tidy(snapshot)
+        if kind.strangers and self._moment.writes:
+            state.remove_drafts()
         for key, entry in self._events.entries.items():
             entry["outcome"] = self._ledger.outcome(key) if entry["action"] == END else None
         return Result(list(self._events.entries.values()), self._journal.events, len(orders))

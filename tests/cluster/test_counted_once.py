@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from benchmarks import soak
 
-from cluster.scenes import FOR_EVER, act, counted, precede_epilog_script, step, wait_sweeps, wait_verdict
+from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, precede_epilog_script, step, wait_sweeps, wait_verdict
 from lab.nvml import add_nvml
 
 RANKS, WORKERS, MIB = 32, 3, 4096
@@ -70,3 +71,28 @@ def test_memory_that_several_leaks_pin_on_one_gpu(boot, owners):
     cluster.configure("GraceSeconds=1")
     cluster.wait_free(3)
     assert_once(cluster, len(names), gpus=1)
+
+
+def test_a_sweep_that_is_killed_just_after_it_has_logged_a_leak(boot):
+    cluster = boot(FOR_EVER)
+    cluster.submit("hold leak --works 900")
+    wait_verdict(cluster, "leak")
+    cluster.ok("cd /run/gpuleash; cp -a --parents claims/*.log-end leaks/* /run", "root")
+    cluster.kill(cluster.pid("leak"))
+    wait_sweeps(cluster)
+    assert counted(cluster) == 1
+    cluster.ok("cp -a /run/claims /run/leaks /run/gpuleash; gpuleash health", "root")
+    assert (counted(cluster), cluster.log("followed"), cluster.records()) == (1, [], [])
+
+
+def test_a_sweep_that_is_killed_while_run_is_full(boot):
+    cluster = boot(FOR_EVER, prepare=soak.prepare)
+    job = cluster.submit("hold leak --works 900; await go")
+    cluster.pid("leak")
+    cluster.run("cat /dev/zero >/run/gpuleash/filler; touch ~/go", "root")
+    wait_verdict(cluster, "leak")
+    kill_sweeps(cluster)
+    cluster.kill(cluster.pid("leak"))
+    cluster.wait_dead(cluster.pid("leak"))
+    cluster.ok("gpuleash health; gpuleash health", "root")
+    assert [(leak["job"], leak["user"], leak["processes"]) for leak in cluster.log("leak")] == [(job, "ana", 1)]

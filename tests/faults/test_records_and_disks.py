@@ -60,3 +60,9 @@ def test_without_a_writable_log_the_leak_still_goes(cluster, disk):
     cluster.complete("srun hold leak; srun flock -xn /dev/nvidia0 true")
     cluster.ok("hold login")
     assert "cannot write /run/logs/log" in cluster.ok("gpuleash health", "root")
+
+
+def test_the_draft_of_a_killed_hook_is_removed_and_a_fresh_one_is_not(cluster):
+    cluster.ok("mkdir -p /run/gpuleash/leaks; cd $_; touch -d -1min .a.1.new; touch -d 1min .b.2.new", "root")
+    cluster.ok("gpuleash health", "root")
+    assert [name for name in cluster.records() if name.endswith(".new")] == ["leaks/.b.2.new"]

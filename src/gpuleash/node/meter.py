@@ -50,6 +50,7 @@ class Meter:
         self._read_at = 0.0
         self._once_pinned = False
         self.latest: list[Gpu] = []
+        self.as_of = 0.0  # The latest reading is no older than this.
 
     def open(self) -> None:
         if self._opened is not None:
@@ -76,6 +77,7 @@ class Meter:
             if self._session and self._session.is_asked and self.latest:  # That answer would be an old one.
                 self._session.read(seconds)
             self.latest = self._session.read(seconds) if self._session else []
+            self.as_of = self._session.asked_at if self._session else 0.0
         except Unavailable as error:
             if not error.is_absent:
                 self._notice(f"GPU memory is unknown: {error}")

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
 
 MIB = 1 << 20
@@ -50,13 +51,14 @@ class Nvml:
 
     def __init__(self) -> None:
         self._child = Child(_Library().read)
-        self.pid, self.is_asked = self._child.pid, False
+        self.pid, self.is_asked, self.asked_at = self._child.pid, False, 0.0
         os.setpgid(self.pid, self.pid)  # slurmd kills a finished script's process group, and its sweep may go on.
         self.ask()
 
     def ask(self) -> None:
         """Start a reading, unless one is under way."""
         if not self.is_asked:
+            self.asked_at = proc.now()
             self._child.ask()
         self.is_asked = True
 

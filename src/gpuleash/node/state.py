@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
 from gpuleash import settings
 from gpuleash.model import Job, Records, Step
@@ -13,6 +14,7 @@ ROOT = "/run/gpuleash"
 VERSION = "1"
 QUIET = f"{ROOT}/quiet"  # While it exists, the Prolog of a job with no GPU has nothing to do, and starts no Python.
 SIGUSR1 = 10
+DRAFT_SECONDS = 10.0
 
 
 class BadRecord(Exception):
@@ -30,9 +32,7 @@ def _time(text: str) -> float | None:
 def _step(id: int, fields: dict[str, str]) -> Step:
     """The keys after `keep` are missing from the records of older shims."""
     ended = _time(fields["ended"])
-    signals = [
-        (int(n), int(time) / 1000) for n, time in (word.split(":") for word in fields.get("signals", "").split())
-    ]
+    signals = [(int(n), int(at) / 1000) for n, at in (word.split(":") for word in fields.get("signals", "").split())]
     if "signals" not in fields and fields["gentle"] != "0" and ended:  # Some request to stop, of an unknown kind.
         signals = [(SIGUSR1, ended)]
     failures = (word.split(":") for word in fields.get("failures", "").split())
@@ -45,7 +45,7 @@ def _step(id: int, fields: dict[str, str]) -> Step:
         partition=fields.get("partition", ""), user=fields.get("user", ""), array=fields.get("array", ""),
         output=fields.get("output", ""), signals=tuple(signals),
         orphans=frozenset(map(int, fields.get("orphans", "").split())),
-        failures=tuple((int(task), int(status), int(time) / 1000) for task, status, time in failures),
+        failures=tuple((int(task), int(status), int(at) / 1000) for task, status, at in failures),
     )  # fmt: skip
 
 
@@ -112,6 +112,18 @@ def names(kind: str) -> list[str]:
         return [name for name in os.listdir(directory(kind)) if not name.startswith(".")]
     except OSError:
         return []
+
+
+def remove_drafts() -> None:
+    """A hook that is killed as it writes a record leaves the draft."""
+    import glob
+
+    for path in glob.glob(f"{ROOT}/.*.new") + glob.glob(f"{ROOT}/*/.*.new"):
+        try:
+            if time.time() > os.lstat(path).st_mtime + DRAFT_SECONDS:
+                remove(path)
+        except OSError:
+            continue
 
 
 def load(only_job: int | None = None) -> Records:

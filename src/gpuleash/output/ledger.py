@@ -1,31 +1,27 @@
-"""Counts each leak once. What it needs for that is under /run, so any sweep can count what a killed one had begun."""
+"""Counts each leak once, also one that a killed sweep had begun."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from gpuleash.end import custody
 from gpuleash.end.verify import Release
 from gpuleash.model import LONG_AGO, TERM, Claim, Key, Snapshot, Verdict, gpu_numbers
 from gpuleash.moments import Moment
-from gpuleash.node import proc, state
+from gpuleash.node import proc
 from gpuleash.node.claims import LOGGED, Claims
 from gpuleash.node.gpus import label
 from gpuleash.node.meter import may_pin
+from gpuleash.output import handover
 from gpuleash.output.describe import clean, user_name
+from gpuleash.output.handover import Leak
 from gpuleash.output.log import Journal
 from gpuleash.output.words import ENDED, FINISHED, LEFT, VERBS, WOULD_END, owner_name
 from gpuleash.rule import waits
 from gpuleash.text import processes
 
 FOLLOW_SECONDS = 3600.0  # How often the log hears of a leak that is only watched.
-IN_EVENTS = ("leak", "reason", "job", "array", "step", "uid", "user", "name", "program", "mode")
 
-Leak = dict[str, Any]  # IN_EVENTS, and the times `since`, `pinned_until` and `logged`.
 Releases = Callable[[int, bool], list[Release]]  # For an owner, and whether its holders are gone.
 
 
@@ -40,12 +36,13 @@ class Ledger:
     def note(self, owned: Sequence[Verdict], snapshot: Snapshot) -> set[Key]:
         """Returns those that no sweep has logged yet."""
         self._present, fresh = {verdict.process.key: verdict for verdict in owned}, set()
+        received = self._take_over({verdict.owner for verdict in owned} - self._leaks.keys())
         for verdict in sorted(owned, key=lambda verdict: not verdict.process.devices):
             key, owner = verdict.process.key, verdict.owner
             if not (self._is_uncounted(key) or proc.is_alive(*key)):  # Another sweep may have counted it meanwhile.
                 continue
             if owner not in self._leaks:
-                self._leaks[owner] = self._read(owner) or _describe(verdict, snapshot)
+                self._leaks[owner] = received[owner] or _describe(verdict, snapshot)
                 self._write(owner)
             self._leaks[owner]["mode"] = verdict.settings.mode
             if verdict.process.devices and waits.pins(verdict, snapshot):
@@ -58,19 +55,40 @@ class Ledger:
 
     def count(self, snapshot: Snapshot, releases: Releases, but: Collection[int], last: bool) -> None:
         """Log what has become of each owner's processes, once none of them pins memory, and at the `last`."""
+        if self._moment.kind.strangers and self._moment.writes and (others := handover.owners() - self._leaks.keys()):
+            members = self._members()
+            over = [owner for owner in others if not any(proc.is_alive(*key) for key in members.get(owner, ()))]
+            received = self._take_over([owner for owner in over if self._claims.own(owner)])
+            self._leaks.update({owner: leak or {} for owner, leak in received.items()})
+        members = self._members()
+        for owner in self._leaks.keys() - but:
+            self._count(owner, members.get(owner, {}) if self._leaks[owner] else {}, snapshot, releases, last)
+        self._journal.flush()
+
+    def _members(self) -> dict[int, dict[Key, Claim]]:
+        """By owner, the processes that are yet to be counted."""
         members: dict[int, dict[Key, Claim]] = {}
         for (pid, start, _), claim in self._claims.known.items():
             if claim.owner:
                 members.setdefault(claim.owner, {})[pid, start] = claim
-        others = {int(name, 16) for name in state.names("leaks")} if self._moment.kind.strangers else set()
-        for owner in others - self._leaks.keys() if self._moment.writes else ():
-            if not any(proc.is_alive(*key) for key in members.get(owner, ())) and self._claims.own(owner):
-                self._claims.refresh()
-                self._leaks[owner] = self._read(owner) or {}
-        for owner in self._leaks.keys() - but:
-            mine = {key: claim for key, claim in members.get(owner, {}).items() if self._is_uncounted(key)}
-            self._count(owner, mine if self._leaks[owner] else {}, snapshot, releases, last)
-        self._journal.flush()
+        return members
+
+    def _take_over(self, owners: Collection[int]) -> dict[int, Leak | None]:
+        """For owners whose locks this sweep has just got. Their last sweep may have gone on since this one's look."""
+        if not owners:
+            return {}
+        self._claims.refresh()
+        members, leaks = self._members(), {}
+        for owner in owners:
+            gone = {key: claim for key, claim in members.get(owner, {}).items() if not proc.is_alive(*key)}
+            leaks[owner], counted = handover.receive(owner, gone, self._journal)
+            self._forget(counted)
+        return leaks
+
+    def _forget(self, keys: Collection[Key]) -> None:
+        for key in keys:
+            for kind in LOGGED.values():
+                self._claims.drop(key, kind)
 
     def _is_uncounted(self, key: Key) -> bool:
         return any(self._claims.get(key, kind) for kind in LOGGED.values())
@@ -89,19 +107,17 @@ class Ledger:
             self.outcomes.update(dict.fromkeys(keys, outcome))
             holders = {key[0]: devices[key] for key in keys if devices[key]}
             figures = releases(owner, outcome in (ENDED, FINISHED)) if holders else []
-            self._log(leak, outcome, len(keys), holders, figures, snapshot)
+            self._log(leak, outcome, keys, holders, figures, snapshot)
         over = len(gone) == len(members)
         if members and not groups and (over or snapshot.now > leak["logged"] + FOLLOW_SECONDS):
             self._log_followed(leak, frozenset().union(*devices.values()), over, snapshot)
         if groups:  # Whoever waits for these claims to go then finds the log and the metrics written.
             self._journal.publish()
-        for key in gone:
-            for kind in LOGGED.values():
-                self._claims.drop(key, kind)
+        self._forget(gone)
         if over:
             del self._leaks[owner]
             if self._moment.writes:
-                state.remove(_path(owner))
+                handover.remove(owner)
             self._claims.disown(owner)
         elif groups or last:
             self._write(owner)
@@ -117,7 +133,7 @@ class Ledger:
         self,
         leak: Leak,
         outcome: str,
-        count: int,
+        keys: list[Key],
         holders: dict[int, frozenset[str]],
         releases: list[Release],
         snapshot: Snapshot,
@@ -125,12 +141,12 @@ class Ledger:
         devices, facts = frozenset().union(*holders.values()), _facts(leak, snapshot)
         reclaimed = {str(r.gpu): r.reclaimed_mib for r in releases if r.reclaimed_mib is not None}
         whose = f"{owner_name(leak['job'], leak['step'])}, user {facts['user'] or leak['uid']}"
-        message = f"{VERBS[outcome]} {processes(count)} of {whose}" + f" ({label(devices)})" * bool(devices)
+        message = f"{VERBS[outcome]} {processes(len(keys))} of {whose}" + f" ({label(devices)})" * bool(devices)
         message += f", and {sum(reclaimed.values())} MiB came back" if reclaimed else ""
         self._journal.record(
-            "leak", message, **facts, outcome=outcome, processes=count, devices=sorted(devices),
+            "leak", message, **facts, outcome=outcome, processes=len(keys), devices=sorted(devices),
             gpus=gpu_numbers(devices), held_mib={str(r.gpu): r.held_mib for r in releases if r.held_mib is not None},
-            reclaimed_mib=reclaimed, seconds=round(proc.now() - self._moment.time, 2),
+            reclaimed_mib=reclaimed, seconds=round(proc.now() - self._moment.time, 2), members=keys,
         )  # fmt: skip
         for release in releases:
             self._log_release(release, [pid for pid, held in holders.items() if may_pin(held, release.gpu)])
@@ -155,36 +171,25 @@ class Ledger:
             "followed", message, **facts, gone=gone, devices=sorted(devices), gpus=gpu_numbers(devices)
         )
 
-    def _read(self, owner: int) -> Leak | None:
-        with contextlib.suppress(OSError, state.BadRecord, KeyError, ValueError):
-            fields = state.read_fields(_path(owner))
-            return dict(json.loads(fields["facts"])) if fields["space"] == proc.space() else None
-        return None
-
     def _write(self, owner: int) -> None:
-        with contextlib.suppress(OSError):
-            if self._moment.writes:
-                state.write_fields(_path(owner), space=proc.space(), facts=json.dumps(self._leaks[owner]))
-
-
-def _path(owner: int) -> str:
-    return f"{state.ROOT}/leaks/{owner:x}"
+        if self._moment.writes:
+            handover.write(owner, self._leaks[owner])
 
 
 def _describe(verdict: Verdict, snapshot: Snapshot) -> Leak:
     process = verdict.process
-    since = snapshot.now if verdict.since in (None, LONG_AGO) else verdict.since
-    return {
-        "leak": os.urandom(6).hex(), "reason": verdict.reason, "job": verdict.job,
-        "array": snapshot.array_of(verdict.job), "step": verdict.step.name if verdict.step else None,
-        "uid": process.uid, "user": snapshot.slurms_name_for(process.uid), "name": process.name,
+    since = snapshot.now if verdict.since is None or verdict.since == LONG_AGO else verdict.since
+    facts = {
+        "reason": verdict.reason, "job": verdict.job, "array": snapshot.array_of(verdict.job),
+        "step": verdict.step.name if verdict.step else None, "uid": process.uid,
+        "user": snapshot.slurms_name_for(process.uid), "name": process.name,
         "program": process.program and clean(process.program), "mode": verdict.settings.mode,
-        "since": since, "pinned_until": since, "logged": snapshot.now,
     }  # fmt: skip
+    return handover.begin(facts, since, snapshot.now)
 
 
 def _facts(leak: Leak, snapshot: Snapshot) -> dict[str, object]:
     leak["logged"] = snapshot.now
     pinned = round(max(0, leak["pinned_until"] - leak["since"]), 2)
     user = user_name(leak["uid"], snapshot) or leak["user"]
-    return {key: leak[key] for key in IN_EVENTS} | {"user": user, "pinned_seconds": pinned}
+    return {key: leak[key] for key in ("leak", *handover.FACTS)} | {"user": user, "pinned_seconds": pinned}

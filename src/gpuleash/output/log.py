@@ -21,6 +21,7 @@ from gpuleash.text import printable
 
 VERSION = 1
 SECONDS = 2.0  # For one write to one place.
+RECALL_BYTES = 4 << 20
 PRIORITIES = {
     "leak": syslog.LOG_NOTICE,
     "resume": syslog.LOG_NOTICE,
@@ -82,6 +83,16 @@ class Journal:
             self._write(path, lambda: metrics.update(path, new, self.gauges))
         self.flush()
 
+    def recall(self, job: int | None) -> list[Event]:
+        """The job's events near the end of the log. A pipe has none."""
+        path, events = self._settings.log_file, list[Event]()
+
+        def read() -> None:
+            with contextlib.suppress(OSError):
+                events.extend(_latest(path, f'"job":{json.dumps(job)},'.encode()) if _is_plain(path) else ())
+
+        return events if path not in self._broken and deadline.finishes(read, SECONDS) else []
+
     def _write(self, place: str, write: Callable[[], None]) -> None:
         try:
             if place not in self._broken and not deadline.finishes(write, SECONDS):
@@ -103,37 +114,53 @@ def complain(message: str) -> None:
     journal.publish()
 
 
-def _to_log(path: str, events: list[Event]) -> None:
+def _is_plain(path: str) -> bool:
     try:
-        plain = stat.S_ISREG(os.lstat(path).st_mode)
+        return stat.S_ISREG(os.lstat(path).st_mode)
     except FileNotFoundError:
-        plain = True
-    if plain:
+        return True
+
+
+def _to_log(path: str, events: list[Event]) -> None:
+    if _is_plain(path):
         _append(path, "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events).encode())
     else:
         pipe.write(path, events)
 
 
-def _append(path: str, lines: bytes) -> None:
-    """One write with O_APPEND, so that the lines of concurrent hooks do not mix."""
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
     directory, name = os.path.split(path)
     place = trust.open_directory(directory)
     try:  # Command lines can hold secrets, so the log is not for everyone.
-        fd = os.open(name, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o640, dir_fd=place)
+        fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o640, dir_fd=place)
     finally:
         os.close(place)
     try:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or trust.writable_by_users(info):
             raise OSError(errno.EPERM, "it is not a plain file, or a user can write it")
-        with _turn(info.st_ino):
-            size = os.fstat(fd).st_size
-            if size and os.pread(fd, 1, size - 1) not in (b"\n", b""):  # logrotate may just have emptied it.
-                lines = b"\n" + lines  # A full disk has cut the last line short.
-            if os.write(fd, lines) < len(lines):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        yield fd
     finally:
         os.close(fd)
+
+
+def _latest(path: str, containing: bytes) -> Iterator[Event]:
+    with _opened(path, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
+        file.seek(max(0, os.fstat(fd).st_size - RECALL_BYTES))
+        for line in (line for line in file if line.startswith(b'{"version"') and containing in line):
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
+
+
+def _append(path: str, lines: bytes) -> None:
+    """One write with O_APPEND, so that the lines of concurrent hooks do not mix."""
+    with _opened(path, os.O_RDWR | os.O_APPEND | os.O_CREAT) as fd, _turn(os.fstat(fd).st_ino):
+        size = os.fstat(fd).st_size
+        if size and os.pread(fd, 1, size - 1) not in (b"\n", b""):  # logrotate may just have emptied it.
+            lines = b"\n" + lines  # A full disk has cut the last line short.
+        if os.write(fd, lines) < len(lines):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @contextlib.contextmanager

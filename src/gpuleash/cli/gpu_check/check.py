@@ -19,6 +19,7 @@ from gpuleash.node import deadline, meter, proc
 from gpuleash.node.claims import Claims
 from gpuleash.node.examine import Examiner
 from gpuleash.node.nvml import MIB, Gpu
+from gpuleash.node.tab import Tab
 from gpuleash.text import printable
 
 SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.
@@ -148,7 +149,7 @@ def _find(leak: Leak) -> list[Process]:
 def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
     claims, notice = Claims(shared=False), functools.partial(_show, "A sweep would log")
     with contextlib.closing(meter.Meter(claims, notice)) as session:
-        verifier = verify.Verifier(session, claims, notice)
+        verifier = verify.Verifier(session, Tab(shared=False), notice)
         if not gauge.problem and session.first():
             verifier.note_before(0, holders)
         began = time.monotonic()

@@ -1,0 +1,67 @@
+"""Leaks on one GPU count each MiB once, in whatever order their sweeps read and count."""
+
+import itertools
+
+import pytest
+
+from gpuleash.end.verify import Verifier
+from gpuleash.node import proc, state
+from gpuleash.node.nvml import Gpu
+from gpuleash.node.tab import Tab
+from lab.scene import process
+
+SIZES = {1: 1000, 2: 2000, 3: 4000}  # By owner. Their makers are dead, so NVML explains none of it.
+
+
+class Meter:
+    def __init__(self, pinned):
+        self._pinned = pinned
+        self.read(0)
+
+    def read(self, seconds):
+        self.as_of, self.latest = proc.now(), [Gpu(0, used_mib=sum(self._pinned.values()))]
+        return self.latest
+
+
+@pytest.fixture
+def sweep(monkeypatch, tmp_path):
+    monkeypatch.setattr(state, "ROOT", str(tmp_path))
+
+    def begin(owner, pinned):
+        verifier = Verifier(Meter(pinned), Tab(shared=True), pytest.fail)
+        verifier.note_before(owner, [process()])
+        return lambda seconds=0: verifier.releases(owner, seconds)[0]
+
+    return begin
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(SIZES)))
+def test_each_leak_counts_what_came_back_with_it(sweep, order):
+    pinned = dict(SIZES)
+    counts = {owner: sweep(owner, pinned) for owner in SIZES}
+    for owner in order:
+        del pinned[owner]
+        assert counts[owner]().reclaimed_mib == SIZES[owner]
+
+
+def test_leaks_that_go_together_count_it_once(sweep):
+    pinned = dict(SIZES)
+    counts = [sweep(owner, pinned) for owner in SIZES]
+    pinned.clear()
+    assert [count().reclaimed_mib for count in counts] == [7000, 0, 0]
+
+
+def test_a_later_leak_counts_afresh(sweep):
+    for owner, mib in SIZES.items():
+        pinned = {owner: mib}
+        count = sweep(owner, pinned)
+        pinned.clear()
+        assert count().reclaimed_mib == mib
+
+
+def test_an_audit_counts_what_is_held_once_and_leaves_it_to_be_reclaimed(sweep):
+    pinned = dict(SIZES)
+    *audits, enforced = (sweep(owner, pinned) for owner in SIZES)
+    assert [audit(None).held_mib for audit in audits] == [7000, 0]
+    del pinned[3]
+    assert enforced().reclaimed_mib == 4000
