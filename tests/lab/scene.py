@@ -103,7 +103,7 @@ class FakeSweep:
         return bool(orders)
 
 
-def schedule(*things, behave=None, dies_of_term=(), seconds=45, offset=0, **options):
+def schedule(*things, behave=None, dies_of_term=(), seconds=45, **options):
     """Sweep a scene on a fake clock. Returns each pid's signals, with the seconds after the scene's moment.
 
     `behave` takes a process and the time, and returns what has changed in it, or None once it has exited.
@@ -119,7 +119,7 @@ def schedule(*things, behave=None, dies_of_term=(), seconds=45, offset=0, **opti
 
     sweep = FakeSweep(Disk(), lambda: NOW + elapsed, send)
     for tick in range(seconds * 4):
-        elapsed = offset + tick / 4
+        elapsed = tick / 4
         changes = {pid: behave(each, elapsed) if behave else {} for pid, each in alive.items()}
         alive = {pid: each.but(**changes[pid]) for pid, each in alive.items() if changes[pid] is not None}
         alive = {pid: each if each.ppid in alive else each.but(ppid=1) for pid, each in alive.items()}

@@ -3,7 +3,8 @@
 import pytest
 
 from gpuleash import moments
-from gpuleash.model import Socket
+from gpuleash.model import TERM, Socket
+from gpuleash.node.claims import Claims
 from lab.scene import NOW, helper, job, process, schedule, step
 
 CRASHED, CANCELLED = step(failures=((0, 9, NOW),)), step(signals=((18, NOW), (15, NOW)), orphans=frozenset({11}))
@@ -116,10 +117,12 @@ def test_only_enforce_signals(mode):
     assert schedule(process(), step(), settings={"mode": mode}) == {}
 
 
-def test_a_signal_in_the_millisecond_of_the_look_does_not_make_a_child_seem_woken():
-    things = process(ppid=101), helper(handles_term=True), step()
-    (first, when), *_ = schedule(*things, dies_of_term={101}, offset=0.0004)[100]
-    assert first == "TERM" and when < 6
+def test_a_claim_is_never_older_than_the_look_before_it():
+    """Or a child that sleeps on would seem to have been woken by its parent's SIGTERM, and keep its whole grace."""
+    look = NOW + 0.0004
+    claims = Claims(shared=False, clock=lambda: look + 0.0001)
+    claims.take((100, 1), TERM)
+    assert claims.get((100, 1), TERM).time >= look
 
 
 def test_a_servers_idle_time_starts_when_its_last_client_goes():
