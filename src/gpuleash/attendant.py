@@ -43,7 +43,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         self._events = Events(self._claims, journal, keep=self._moment.kind.waits_for == moments.EVERYTHING)
         self._ledger = Ledger(self._claims, journal, self._moment)
         self._teller = Teller(self._claims, self._moment)
-        self._first: tuple[list[Verdict], Snapshot] | None = None
+        self._first: tuple[list[Verdict], Snapshot] | None = None  # What `health` found.
         self._verdicts: list[Verdict] = []
         self._holders: list[Verdict] = []  # The condemned that this sweep owns.
         self._waited_for: dict[Key, Verdict] = {}
@@ -58,7 +58,9 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
 
     def note(self, verdicts: list[Verdict], owned: list[Verdict], snapshot: Snapshot) -> None:
         """Cheap, so that the first signal is not held up."""
-        self._first, self._verdicts = self._first or (verdicts, snapshot), verdicts
+        self._verdicts = verdicts
+        if self._moment.kind.resumes and not self._first:
+            self._first = verdicts, snapshot
         self._holders = [verdict for verdict in owned if verdict.stake]
         self._survey.observer.live_jobs_sought = {verdict.job for verdict in verdicts if verdict.action == END}
         if self._holders or any(v.action == END and v.process.devices for v in verdicts if self._may_wait):
@@ -192,7 +194,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         self._count(snapshot, but=set(), last=True)
         observer, kind = self._survey.observer, self._moment.kind
         stock.say_what_was_missed(snapshot, observer.scan, self._ending.refused, self._journal)
-        if kind.resumes and self._first:
+        if self._first:
             survivors = [verdict for verdict in self._verdicts if verdict.process.key in self._survivors]
             gpus = [] if self._waited_for or self._ledger.outcomes else self._meter.read(HEALTH_NVML_SECONDS)
             stock.take(*self._first, survivors, observer.scan.denied, gpus, self._claims, self._journal)

@@ -6,6 +6,7 @@ A claim is a symlink, because symlink(2) makes a name and its text in one step, 
 from __future__ import annotations
 
 import fcntl
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -19,6 +20,7 @@ LOGGED = {True: "log-end", False: "log-would-end"}  # By whether the sweep acts.
 Name = tuple[int, int, str]
 
 
+@functools.lru_cache(64)  # A family's claims are mostly the same, and may be thousands.
 def _parse(text: str) -> Claim:
     version, time, pid, start, job, devices, *owner = text.split(" ")
     if version != state.VERSION:
