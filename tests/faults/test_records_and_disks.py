@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.scenes import precede_epilog_script
 from lab.waiting import until
 
 DAMAGE = {
@@ -66,3 +67,21 @@ def test_the_draft_of_a_killed_hook_is_removed_and_a_fresh_one_is_not(cluster):
     cluster.ok("mkdir -p /run/gpuleash/leaks; cd $_; touch -d -1min .a.1.new; touch -d 1min .b.2.new", "root")
     cluster.ok("gpuleash health", "root")
     assert [name for name in cluster.records() if name.endswith(".new")] == ["leaks/.b.2.new"]
+
+
+@pytest.mark.parametrize("ending", ["exits", "is requeued"])
+def test_a_job_that_ran_while_run_was_full_and_lost_its_epilog(boot, ending):
+    cluster = boot("GraceSeconds=1")
+    cluster.run_empty_job()
+    cluster.ok(DISKS["full"].format("/run/gpuleash"), "root")
+    precede_epilog_script(cluster, "[ -e /run/mended ] || exit 0")
+    job = cluster.submit("hold leak" + "; sleep 900" * (ending != "exits"))
+    cluster.pid("leak")
+    if ending != "exits":
+        cluster.ok(f"scontrol requeuehold {job}", "root")
+    until(lambda: cluster.job_state(job) in ("COMPLETED", "PENDING"), "the job to leave the node")
+    assert cluster.pinned()
+    cluster.ok("touch /run/mended", "root")
+    cluster.complete("flock -xn /dev/nvidia0 true", user="ben")
+    cluster.wait_free()
+    assert [leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")] == [job]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
@@ -77,15 +78,24 @@ def directory(name: str = "", create: bool = False) -> str:
     return path
 
 
-def read_fields(path: str) -> dict[str, str]:
+def _read_text(path: str) -> str:
+    if stat.S_ISLNK((info := os.lstat(path)).st_mode) and info.st_uid == 0:
+        try:
+            return os.readlink(path)
+        except OSError:  # A file has just replaced it.
+            pass
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode) or info.st_uid != 0 or info.st_mode & 0o022:
             raise BadRecord("not a file that only root can write")
-        text = os.fsdecode(os.read(fd, 1 << 17))
+        return os.fsdecode(os.read(fd, 1 << 17))
     finally:
         os.close(fd)
+
+
+def read_fields(path: str) -> dict[str, str]:
+    text = _read_text(path)
     fields = {key: value for key, _, value in (line.partition("=") for line in text.split("\n"))}
     if fields.get("version", "").isdigit() and fields["version"] != VERSION:
         raise NewerRecord(f"of version {fields['version']}, and this release reads {VERSION}")
@@ -94,10 +104,14 @@ def read_fields(path: str) -> dict[str, str]:
     return fields
 
 
+def _as_text(fields: dict[str, object]) -> str:
+    lines = [f"version={VERSION}", *(f"{key}={value}".replace("\n", " ") for key, value in fields.items()), "end", ""]
+    return "\n".join(lines)
+
+
 def write_fields(path: str, **fields: object) -> None:
     directory(os.path.dirname(path)[len(ROOT) + 1 :], create=True)
-    lines = [f"version={VERSION}", *(f"{key}={value}".replace("\n", " ") for key, value in fields.items()), "end", ""]
-    trust.replace(path, os.fsencode("\n".join(lines)))
+    trust.replace(path, os.fsencode(_as_text(fields)))
 
 
 def remove(path: str) -> None:
@@ -198,11 +212,17 @@ class _Loading:
 
 
 def write_job(job: Job) -> None:
-    write_fields(
-        job_path(job), space=proc.space(), ended=int((job.ended or 0) * 1000), keep=int(job.keep),
-        began=int((job.began or 0) * 1000), uid="" if job.uid is None else job.uid, user=job.user, gpus=job.gpus,
-        partition=job.partition,
-    )  # fmt: skip
+    path, times = job_path(job), {"ended": int((job.ended or 0) * 1000), "began": int((job.began or 0) * 1000)}
+    core: dict[str, object] = {"space": proc.space(), **times, "keep": int(job.keep)}
+    try:
+        uid = "" if job.uid is None else job.uid
+        write_fields(path, **core, uid=uid, user=job.user, gpus=job.gpus, partition=job.partition)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:  # On tmpfs, a symlink of under 128 bytes needs no room.
+            draft = f"{ROOT}/jobs/.{os.urandom(4).hex()}.new"
+            os.symlink(_as_text(core), draft)
+            os.rename(draft, path)
+        raise
 
 
 def write_swept(step: Step) -> None:

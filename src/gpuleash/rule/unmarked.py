@@ -81,16 +81,18 @@ def _by_environment(spared: Verdict, orphan: Process, job: int, snapshot: Snapsh
     if ended is not None and not any(step.born <= ended for step in snapshot.live_steps(job)):
         return named.but(action=END, reason="job-over", since=ended)
     answer, first_hook = snapshot.answers.get(job), snapshot.records.first_hook
+    record = snapshot.records.job(job)
+    unsaid = record is not None and (record.ended or 0) < (record.began or 0) < orphan.started  # Its Epilog was lost.
+    requeued = unsaid and answer and answer.state == "PENDING" and orphan.started < answer.asked
+    if requeued and not snapshot.live_steps(job):
+        return named.but(action=END, reason="job-over")
     # With PrivateData=jobs, the controller answers for another user's job as it does for a forgotten one.
     may_be_hidden = snapshot.moment.only_uid is not None and orphan.job_uid not in (None, orphan.uid)
     if answer is None or not answer.over or snapshot.live_steps(job) or (may_be_hidden and answer.ended is None):
         return named.but(reason="job-not-over")
     cutoff = answer.asked if first_hook is None else first_hook
     if answer.ended is not None:
-        # The controller rounds down to whole seconds. Once hooks were running, the Epilog has had its exact say,
-        # unless the Prolog's record is still open.
-        record = snapshot.records.job(job)
-        unsaid = record is not None and (record.ended or 0) < (record.began or 0) < orphan.started
+        # The controller rounds down to whole seconds. Once hooks were running, the Epilog has had its exact say.
         cutoff = max(answer.ended, min(answer.ended + 1, NEVER if unsaid else cutoff))
     if orphan.started > min(cutoff, answer.asked):
         return None
