@@ -207,9 +207,11 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         self._tidy(snapshot)
         if kind.strangers and self._moment.writes:
             state.remove_drafts()
-        for key, entry in self._events.entries.items():
-            entry["outcome"] = self._ledger.outcome(key) if entry["action"] == END else None
-        return Result(list(self._events.entries.values()), self._journal.events, len(orders))
+        entries = self._events.entries
+        outcomes = self._ledger.outcomes_of({key: e["job"] for key, e in entries.items() if e["action"] == END})
+        for key, entry in entries.items():
+            entry["outcome"] = outcomes.get(key)
+        return Result(list(entries.values()), self._journal.events, len(orders))
 
     def _tidy(self, snapshot: Snapshot) -> None:
         observer = self._survey.observer

@@ -7,6 +7,7 @@ from benchmarks import soak
 
 from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, precede_epilog_script, step, wait_sweeps, wait_verdict
 from lab.nvml import add_nvml
+from lab.waiting import until
 
 RANKS, WORKERS, MIB = 32, 3, 4096
 
@@ -96,3 +97,17 @@ def test_a_sweep_that_is_killed_while_run_is_full(boot):
     cluster.wait_dead(cluster.pid("leak"))
     cluster.ok("gpuleash health; gpuleash health", "root")
     assert [(leak["job"], leak["user"], leak["processes"]) for leak in cluster.log("leak")] == [(job, "ana", 1)]
+
+
+def test_reap_says_what_another_sweep_did_while_it_waited(boot):
+    cluster = boot(FOR_EVER)
+    cluster.submit("hold leak --works 900")
+    wait_verdict(cluster, "leak")
+    reap = cluster.start("exec gpuleash reap --json", "root")
+    has_looked = "for pid in $(pgrep -f 'gpuleas[h] reap'); do ls -l /proc/$pid/fd | grep -q owners && echo $pid; done"
+    pid = until(lambda: cluster.run(has_looked, "root").out, "reap to find the leak")
+    cluster.ok(f"kill -STOP {pid}", "root")
+    cluster.configure("GraceSeconds=1")
+    wait_sweeps(cluster)
+    cluster.ok(f"kill -CONT {pid}", "root")
+    assert [entry["outcome"] for entry in json.loads(reap.wait().out)["processes"]] == ["ended"]

@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from gpuleash.model import Claim, Key
+from gpuleash.model import END, Claim, Key
 from gpuleash.node import proc, state
 from gpuleash.output.log import Journal
 from gpuleash.output.words import ENDED, FINISHED
@@ -19,11 +19,6 @@ from gpuleash.output.words import ENDED, FINISHED
 FACTS = ("reason", "job", "array", "step", "uid", "user", "name", "program", "mode")  # As in a verdict's event.
 
 Leak = dict[str, Any]  # FACTS, its id as `leak`, and the times `since`, `pinned_until` and `logged`.
-
-
-class Handover(NamedTuple):
-    leak: Leak | None
-    counted: set[Key]
 
 
 def begin(facts: Mapping[str, object], since: float, now: float) -> Leak:
@@ -34,17 +29,26 @@ def owners() -> set[int]:
     return {int(name, 16) for name in state.names("leaks")}
 
 
-def receive(owner: int, gone: Mapping[Key, Claim], journal: Journal) -> Handover:
-    """`gone` are the owner's processes that have ended, and whose claims say that they are yet to be counted."""
-    leak, counted = _read(owner), set[Key]()
-    events = [event for job in {claim.job for claim in gone.values()} for event in journal.recall(job)]
-    for event in sorted(events, key=lambda event: not event.get("devices")):
+def outcomes(jobs: Collection[int | None], journal: Journal) -> dict[Key, str]:
+    """What the log says has become of the jobs' processes that have gone."""
+    found: dict[Key, str] = {}
+    for event in (event for job in jobs for event in journal.recall(job, "leak")):
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            if event["event"] == "leak" and event["outcome"] in (ENDED, FINISHED):
-                counted.update((pid, start) for pid, start in event["members"])
-            elif not leak and event["event"] == "verdict" and event["action"] == "end":
-                leak = begin({key: event[key] for key in FACTS}, gone[event["pid"], event["start"]].time, proc.now())
-    return Handover(leak, counted & gone.keys())
+            if event["outcome"] in (ENDED, FINISHED):
+                found.update(((pid, start), event["outcome"]) for pid, start in event["members"])
+    return found
+
+
+def receive(owner: int, gone: Mapping[Key, Claim], journal: Journal) -> Leak | None:
+    """With no record, the verdict on one of the owner's processes that have `gone` describes the leak."""
+    if leak := _read(owner):
+        return leak
+    verdicts = (event for job in {claim.job for claim in gone.values()} for event in journal.recall(job, "verdict"))
+    for event in sorted(verdicts, key=lambda event: not event.get("devices")):
+        with contextlib.suppress(KeyError, TypeError):
+            if event["action"] == END:
+                return begin({key: event[key] for key in FACTS}, gone[event["pid"], event["start"]].time, proc.now())
+    return None
 
 
 def write(owner: int, leak: Leak) -> None:

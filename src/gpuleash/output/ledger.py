@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuleash.end import custody
 from gpuleash.end.verify import Release
@@ -81,8 +81,8 @@ class Ledger:
         members, leaks = self._members(), {}
         for owner in owners:
             gone = {key: claim for key, claim in members.get(owner, {}).items() if not proc.is_alive(*key)}
-            leaks[owner], counted = handover.receive(owner, gone, self._journal)
-            self._forget(counted)
+            leaks[owner] = handover.receive(owner, gone, self._journal)
+            self._forget(gone.keys() & handover.outcomes({claim.job for claim in gone.values()}, self._journal).keys())
         return leaks
 
     def _forget(self, keys: Collection[Key]) -> None:
@@ -99,7 +99,7 @@ class Ledger:
         for key in members:
             acts = key in self._present and custody.acts_on(self._present[key], self._moment)
             if key in gone and self._claims.get(key, LOGGED[True]):
-                groups.setdefault(self.outcome(key), []).append(key)
+                groups.setdefault(self._outcome(key), []).append(key)
             elif key in self._present and (last or not acts) and self._claims.take(key, LEFT if acts else WOULD_END):
                 groups.setdefault(LEFT if acts else WOULD_END, []).append(key)
         devices = {key: claim.devices | self._devices.get(key, frozenset()) for key, claim in members.items()}
@@ -122,7 +122,12 @@ class Ledger:
         elif groups or last:
             self._write(owner)
 
-    def outcome(self, key: Key) -> str:
+    def outcomes_of(self, jobs: Mapping[Key, int | None]) -> dict[Key, str]:
+        """A sweep that has counted a process removes its claims, so the log speaks for those that another ended."""
+        logged = handover.outcomes({job for key, job in jobs.items() if key not in self.outcomes}, self._journal)
+        return {key: logged.get(key) or self._outcome(key) for key in jobs}
+
+    def _outcome(self, key: Key) -> str:
         if key in self.outcomes and (self.outcomes[key] != WOULD_END or not self._claims.get(key, LOGGED[True])):
             return self.outcomes[key]
         if proc.is_alive(*key):

@@ -83,13 +83,14 @@ class Journal:
             self._write(path, lambda: metrics.update(path, new, self.gauges))
         self.flush()
 
-    def recall(self, job: int | None) -> list[Event]:
-        """The job's events near the end of the log. A pipe has none."""
+    def recall(self, job: int | None, kind: str) -> list[Event]:
+        """The job's events of one kind near the end of the log. A pipe has none."""
         path, events = self._settings.log_file, list[Event]()
 
         def read() -> None:
             with contextlib.suppress(OSError):
-                events.extend(_latest(path, f'"job":{json.dumps(job)},'.encode()) if _is_plain(path) else ())
+                found = _latest(path, f'"job":{json.dumps(job)},'.encode()) if _is_plain(path) else ()
+                events.extend(event for event in found if event.get("event") == kind)
 
         return events if path not in self._broken and deadline.finishes(read, SECONDS) else []
 
