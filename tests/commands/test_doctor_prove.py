@@ -44,7 +44,7 @@ def test_a_sound_installation_is_proved_beside_a_job_that_has_every_gpu(cluster,
     assert cluster.untouched("live") and len(cluster.log("signal")) >= 2
 
 
-@pytest.mark.parametrize("settings", ["Mode=audit", "Mode=warn"])
+@pytest.mark.parametrize("settings", ["Mode=audit", "Mode=warn", "PartitionName=gpu Mode=audit"])
 def test_where_nothing_is_ended_the_log_is_the_proof(boot, settings):
     cluster = boot(settings)
     assert is_proved(prove(cluster), "logged")
