@@ -85,3 +85,12 @@ def test_a_job_that_ran_while_run_was_full_and_lost_its_epilog(boot, ending):
     cluster.complete("flock -xn /dev/nvidia0 true", user="ben")
     cluster.wait_free()
     assert [leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")] == [job]
+
+
+def test_health_removes_the_record_of_a_clean_job_that_ran_while_run_was_full_and_lost_its_epilog(cluster):
+    cluster.ok(DISKS["full"].format("/run/gpuleash"), "root")
+    precede_epilog_script(cluster, '[ -z "$SLURM_JOB_ID" ] || exit 0')
+    record = f"jobs/{cluster.complete('true')}.node1"
+    assert record in cluster.records()
+    cluster.ok("gpuleash health", "root")
+    assert record not in cluster.records()

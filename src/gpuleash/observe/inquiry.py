@@ -33,7 +33,7 @@ class Inquiry:
         jobs = {v.job for v in holders if v.job} | {job for verdict in verdicts for job in verdict.jobs}
         if moment.kind.audits_records:  # After a lost Epilog, nothing else would ever ask.
             jobs |= {*snapshot.running, *(job for job, _ in records.rubbish)}
-            jobs |= {job for job, each in records.jobs.items() if any(record.keep for record in each)}
+            jobs |= {r.job for each in records.jobs.values() for r in each if r.keep or (r.began or 0) > (r.ended or 0)}
         if moment.only_job is not None:
             jobs &= {moment.only_job}
 
