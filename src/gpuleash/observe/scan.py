@@ -82,6 +82,7 @@ class Scan:
             self._sort(pid, wanted=True)
         for pid in earlier:
             self._sort(pid)
+        recheck = True  # A process that has gone may have had a fork under way, which no list of /proc had.
         for round_ in range(MOST_ROUNDS):
             known, self._newest = self._newest, proc.last_pid()
             listed = not (known > 0 and 0 <= self._newest - known <= WIDEST_WINDOW)
@@ -89,13 +90,14 @@ class Scan:
                 self._accounted = set(proc.kernel_threads())
                 pids: Iterable[int] = proc.pids()
             else:
-                if known == self._newest and round_:
+                if known == self._newest and not recheck:
                     return
                 self._accounted.difference_update(range(known + 1, self._newest + 1))
-                pids = range(max(1, known + 1 - FORKS_UNDER_WAY * (round_ <= 1)), self._newest + 1)
+                pids = range(max(1, known + 1 - FORKS_UNDER_WAY * (recheck or round_ <= 1)), self._newest + 1)
             loose = [pid for pid in pids if pid not in self._accounted and pid not in self.found and self._sort(pid)]
             if not self._newest or not (loose or listed):
                 return
+            recheck = listed and bool(loose)
         self.complete = False
 
     def _sort(self, pid: int, wanted: bool = False) -> bool:
