@@ -22,6 +22,7 @@ SLURM = {"MaxArraySize": 100000, "MinJobAge": 60}
 JOBS_PER_NODE = 500  # More jobs go to more clusters at once, as a node starts no job while an Epilog runs.
 FAULT_SECONDS = 8  # On average, between faults.
 STALL_SECONDS = 150
+BYSTANDERS = ("long-orphan", "login", "daemon")
 SAVERS = ("saver", "trainer")
 # Kind, where it runs, and weight. The second group needs no GPU.
 ON_A_GPU = [
@@ -76,9 +77,8 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     long_job = cluster.submit("hold long-orphan --gpu nvidiactl; sleep 1d", "ben", "")
     cluster.ok("hold login --gpu nvidiactl", "ana")
     cluster.ok("hold daemon --gpu nvidiactl", "gpud")
-    cluster.pid("long-orphan")
-    cluster.ok("gpuleash health", "root")
-    before, plans = len(cluster.records()), plan(jobs, dice)
+    theirs = (f"jobs/{long_job}.", f"steps/{long_job}.", *(f"claims/{cluster.pid(name)}." for name in BYSTANDERS))
+    plans = plan(jobs, dice)
     cluster.write("plan", "".join(line for _, _, line in plans))
     cluster.write("seen", "", 0o666)
     for user, gpu in sorted({each[:2] for each in plans}):
@@ -110,13 +110,12 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     return counts, {
         "jobs that never ran": jobs - len({job for what, job, *_ in seen if what == "ran"}),
         "checkpoints lost": said["saving"] - said["saved"],
-        "signals to running work": said["harmed"]
-        + sum(not cluster.untouched(name) for name in ("long-orphan", "login", "daemon")),
+        "signals to running work": said["harmed"] + sum(not cluster.untouched(name) for name in BYSTANDERS),
         "failed sruns": len(failures) - len(excused),
         "drains": len(cluster.log("drain")) + cluster.read("/var/log/slurmctld.log").count("DRAIN"),
         "GPUs found pinned": said["pinned"] + sum(map(cluster.pinned, range(GPUS))),
         "jobs whose count in the log is not what they leaked": sum(made[job] != logged[job] for job in made | logged),
-        "files gained under /run/gpuleash": max(0, len(cluster.records()) - before),
+        "files gained under /run/gpuleash": sum(not name.startswith(theirs) for name in cluster.records()),
     }
 
 
