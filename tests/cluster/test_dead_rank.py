@@ -231,7 +231,7 @@ def test_the_gentle_modes_log_them_and_only_warn_tells_the_user(boot, mode):
     cluster.write("end", "")
     cluster.wait_gone(job)
     assert all(map(cluster.alive, workers)) and not cluster.log("signal")
-    assert ("gpuleash" in cluster.read(f"slurm-{job}.out")) == (mode == "warn")
+    assert ("gpuleash:" in cluster.read(f"slurm-{job}.out")) == (mode == "warn")
     assert json.loads(cluster.ok("gpuleash report --json", "root"))["total"]["leaks"] == 1
 
 
