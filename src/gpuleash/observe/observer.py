@@ -39,6 +39,9 @@ class Observer:
             steps[own.id] = own.but(ended=moment.time)
         if told and not ((recorded := records.job(told.job, told.node)) and (recorded.began or 0) > moment.time):
             jobs[told.job] = (told, *(job for job in jobs.get(told.job, ()) if job.node != told.node))
+        for step in records.steps.values():  # On newer Slurm, the shim may find no name in a step's environment.
+            if not step.user and (job := records.job(step.job)) and job.uid == step.uid:
+                steps[step.id] = steps[step.id].but(user=job.user)
         if moment.only_uid is not None and moment.kind.ends:  # Without root, only the controller's word ends a job.
             jobs = {job: tuple(record.but(ended=None) for record in each) for job, each in jobs.items()}
         records = records.but(steps=steps, jobs=jobs)
