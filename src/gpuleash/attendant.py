@@ -143,9 +143,8 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
         unconfirmed = [
             k for k in gone if snapshot.now < self._gone_at.setdefault(k, snapshot.now) + verify.RELEASE_SECONDS
         ]
-        slipping = (
-            not snapshot.settled and moment.kind.waits_for != moments.NOTHING and not self._ending.is_over([], snapshot)
-        )
+        over = self._ending.is_over(in_the_way, snapshot)  # Asked at each look: it times from the last that found any.
+        slipping = moment.kind.waits_for != moments.NOTHING and not over
         waiting = bool(in_the_way or unconfirmed or slipping or self._teller.is_waiting(self._verdicts, snapshot))
         if waiting and snapshot.now < waits.latest_release(snapshot):
             return self._teller.of_waiting(in_the_way, snapshot)

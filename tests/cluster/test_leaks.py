@@ -100,3 +100,9 @@ def test_nothing_of_a_finished_job_stays_under_run(cluster):
     cluster.complete("hold one; srun hold two --stubborn; srun true")
     cluster.run_empty_job()
     assert cluster.records() == []
+
+
+def test_an_orphan_that_forks_without_pause_is_followed_through_a_long_grace(boot):
+    cluster = boot("GraceSeconds=8")
+    cluster.ok(f"srun --jobid={cluster.allocate()} hold leak --hops")
+    cluster.wait_free()

@@ -60,7 +60,7 @@ class Ending:
                     sent.setdefault(signal.SIGKILL, []).append(verdict)
             except PermissionError:
                 self.refused.add(key)
-        self._last_sent = snapshot.now if sent else self._last_sent
+        self._last_sent = snapshot.now if due else self._last_sent  # One that had just gone may have left a child.
         for process in snapshot.suspects.values():
             terms = (self._claims.get(above.key, TERM) for above in snapshot.ancestors(process))
             if term := next(filter(None, terms), None):
@@ -81,7 +81,7 @@ class Ending:
 
         return list(filter(may_yet_go, orders))
 
-    def is_over(self, awaited: Sequence[Order], snapshot: Snapshot) -> bool:
+    def is_over(self, awaited: Sequence[object], snapshot: Snapshot) -> bool:
         if awaited or self._last_needed is None:
             self._last_needed = snapshot.now
         return not awaited and (snapshot.settled or snapshot.now > self._last_needed + UNSETTLED_SECONDS)
@@ -91,6 +91,8 @@ class Ending:
         now = snapshot.now
         if not snapshot.settled and any(now > closed for closed in self._clocks.closed.values()):
             return 0.0
+        if not (awaited or snapshot.settled) and now < (self._last_needed or now) + UNSETTLED_SECONDS:
+            return POLL_SECONDS
         if not awaited and now > snapshot.moment.time + SPARE_SECONDS:
             return IDLE_POLL_SECONDS
         soonest = min((order.due - now for order in awaited if order.due > now), default=SLOW_POLL_SECONDS)
