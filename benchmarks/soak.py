@@ -90,7 +90,7 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
             raise TimeoutError(f"the jobs have stalled:\n{cluster.run('squeue').out}\n{cluster.story()}")
         time.sleep(dice.uniform(0, 2 * FAULT_SECONDS))
         away += filter(None, [make_trouble(cluster, dice, counts)])
-    left = "gpuleash health; pgrep -f '[.]/job |log[.]py' || find /run/gpuleash -name '.*.new' | grep ."
+    left = "gpuleash health; pgrep -f '/home/[j]ob |log[.]py' || find /run/gpuleash -name '.*.new' | grep ."
     until(lambda: cluster.run(left, "root").code == 1, "the last leftovers, hooks and drafts to go", 600)
     cluster.ok("gpuleash health", "root")
 
