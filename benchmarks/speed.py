@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import json
 import math
 import statistics
@@ -120,12 +121,13 @@ def clean_step(product: Product) -> Iterator[Row]:
         )
 
 
-def many_jobs(product: Product, rounds: int, options: str) -> list[float]:
-    """The seconds for 200 jobs: with gpuleash, with no hooks, and with hooks that do nothing."""
+def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> list[float]:
+    """The seconds for 200 jobs: with gpuleash, no hooks, hooks that do nothing, and each stand-in for its Epilog."""
     submit = f"for i in $(seq 200); do sbatch -Q {options}; done; while squeue -h | grep -q .; do sleep 0.05; done"
 
     def measure(leash: bool, **slurm: str) -> float:
         with Cluster(product, "", slurm, leash=leash) as cluster:
+            cluster.write("/run/bare-python", "#!/bin/sh\n/usr/bin/python3 -IS -c pass\n", 0o755)
             began = time.perf_counter()
             cluster.start(submit).wait(900)
             seconds = time.perf_counter() - began
@@ -133,7 +135,8 @@ def many_jobs(product: Product, rounds: int, options: str) -> list[float]:
             return seconds
 
     idle = {"Prolog": "/bin/true", "Epilog": "/bin/true"}
-    return in_turn(rounds, lambda: measure(True), lambda: measure(False), lambda: measure(False, **idle))
+    parts = (functools.partial(measure, True, Epilog=epilog) for epilog in epilogs)
+    return in_turn(rounds, lambda: measure(True), lambda: measure(False), lambda: measure(False, **idle), *parts)
 
 
 def short_jobs(product: Product) -> Iterator[Row]:
@@ -144,9 +147,11 @@ def short_jobs(product: Product) -> Iterator[Row]:
 
 def empty_jobs(product: Product) -> Iterator[Row]:
     """With every core busy starting jobs, this measures the start of an interpreter per job."""
-    ours, plain, hooked = many_jobs(product, 5, "--wrap true")
+    ours, plain, hooked, shim, python = many_jobs(product, 5, "--wrap true", "/bin/true", "/run/bare-python")
     yield Row("200 empty jobs, 64 at a time, against no gpuleash", ours, plain, 1.8)
     yield Row("The same with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
+    yield Row("The same with gpuleash, but `/bin/true` as Epilog", shim, plain, math.inf)
+    yield Row("The same with gpuleash, but an Epilog that only starts Python", python, plain, math.inf)
 
 
 def seconds_to_free(cluster: Cluster, rank: int) -> float:
