@@ -79,7 +79,9 @@ class Examiner:
         # One copy of a process that has not changed, however many snapshots have it.
         examined = {pid: self._last[p.key] if self._last.get(p.key) == p else p for pid, p in examined.items()}
         self._last, now = {p.key: p for p in examined.values()}, proc.now()
-        self.traces = {key: Trace.after(self.traces.get(key), p, now) for key, p in self._last.items()}
+        # A look can miss a process that is being adopted, so a trace stays for as long as its pid does.
+        missed = {key: self.traces[key] for key in self.traces.keys() - self._last if os.path.exists(f"/proc/{key[0]}")}
+        self.traces = missed | {key: Trace.after(self.traces.get(key), p, now) for key, p in self._last.items()}
         return examined
 
     def skim(self, processes: dict[int, Process]) -> dict[int, Process]:
