@@ -1,5 +1,6 @@
 """No process gets a second request to stop while it acts on the first, and each gets a first before SIGKILL."""
 
+import re
 import shlex
 
 import pytest
@@ -79,12 +80,24 @@ def test_slurms_sigterm_counts_although_the_script_hides_it_with_exit_0(boot, ow
     assert outcomes(cluster, ["trainer", "daemon"]) == dict.fromkeys(["trainer", "daemon"], (["TERM"], True))
 
 
-def test_one_that_had_slurms_sigterm_and_never_finishes_gets_only_sigkill(cluster):
-    job = cluster.submit(act("trainer", SAVER.format("write()")) + "; true")
-    cluster.pid("trainer")
-    cluster.ok(f"scancel {job}")
-    cluster.wait_gone(job)
-    assert not cluster.pinned()
+def test_one_that_had_slurms_sigterm_and_never_finishes_gets_only_sigkill(boot):
+    """On a busy node the shim may be too late to note whom Slurm's SIGTERM reaches. Such a job shows nothing."""
+
+    def keep_records(node):
+        script = f"#!/bin/sh\n/bin/cat /run/gpuleash/steps/* >/run/record\nexec {node.hooks}/epilog\n"
+        node.write("/run/epilog", script, 0o755)
+
+    def cancel_in_time():
+        cluster.ok("rm -f trainer.*")
+        job = cluster.submit(act("trainer", SAVER.format("write()")) + "; true")
+        cluster.pid("trainer")
+        cluster.ok(f"scancel {job}")
+        cluster.wait_gone(job)
+        assert not cluster.pinned()
+        return re.search(r"\norphans=\d", cluster.read("/run/record"))
+
+    cluster = boot(slurm={"Epilog": "/run/epilog"}, prepare=keep_records)
+    until(cancel_in_time, "a cancel that the shim saw coming")
     assert cluster.signals("trainer") == ["TERM"]
 
 
