@@ -17,7 +17,7 @@ PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
 INSTALLER = $(PYTHON) packaging/install.py --prefix "$$PREFIX" --destdir "$$DESTDIR"
 PROVIDE = packaging/provide --build $$(test -e /usr/bin/srun && echo libslurm-dev=/usr/include/slurm/spank.h)
 
-.PHONY: help install uninstall reference demo test lint test-real test-slurms deb rpm bench
+.PHONY: help install uninstall reference demo test lint test-real test-gpu test-slurms deb rpm bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -41,7 +41,7 @@ demo: ## Leak GPUs on a private Slurm cluster, without gpuleash and with it
 test: ## Run ruff, mypy and every test but those of test-real
 	@tests/setup $(VENV) build headers lab test
 	@$(MAKE) --no-print-directory lint
-	$(PYTEST) -n $(JOBS) --ignore tests/real $(ARGS)
+	$(PYTEST) -n $(JOBS) --ignore tests/real --ignore tests/gpu $(ARGS)
 
 lint: ## Run ruff and mypy
 	@tests/setup $(VENV) build test
@@ -52,6 +52,9 @@ lint: ## Run ruff and mypy
 test-real: ## Test with real PyTorch, torchrun, Jupyter and tmux
 	@tests/setup $(VENV) build headers lab test real
 	$(PYTEST) -n 2 tests/real $(ARGS)
+
+test-gpu: ## On a machine with an NVIDIA GPU and PyTorch, test with them. Elsewhere, say why not
+	@tests/gpu/run $(VENV) $(ARGS)
 
 test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 	@tests/setup $(VENV) build roots

@@ -9,6 +9,6 @@ sys.path.insert(0, os.path.dirname(__file__))  # `gpuleash install` puts this be
 
 import places  # noqa: F401  (it says where the dependencies and Slurm's commands are)
 
-from gpuleash import hook
+from gpuleash.hooks import entry
 
-os._exit(hook.main("prolog", sys.argv[1:]))
+os._exit(entry.main("prolog", sys.argv[1:]))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import dataclass_transform
 
-    from gpuleash.moments import Moment
+    from gpuleash.hooks.table import Moment
     from gpuleash.settings import Settings
 
     Self = TypeVar("Self", bound="Frozen")
@@ -72,7 +72,8 @@ class Process(Frozen):
     dead: bool = False
     is_thread: bool = False
     contained: bool = False  # It is in a PID namespace below this one.
-    handles_term: bool = False
+    handles_term: bool | None = False  # It catches or blocks SIGTERM. None where /proc does not say.
+    wakes: int | None = None  # Its main thread's context switches. None where /proc does not count them.
 
     # The rest is read only of suspects.
     start: int | None = None  # Clock ticks since boot.
@@ -86,7 +87,14 @@ class Process(Frozen):
     on_disk: bool = False  # A thread waits for a disk. A long fsync uses no CPU time.
     jammed: bool = False  # A thread is blocked on a full pipe whose other end this process holds itself.
     queued: bool = False  # It holds both ends of a pipe, and a thread waits for a pipe or a lock.
+    threads: int = 1  # Those that have not ended.
+    # The next four are read only of a fork. If /proc does not say which pipe, they have all that it may be.
+    blocked_writing: frozenset[int] = frozenset()  # The inodes of the pipes that a thread is blocked writing to.
+    blocked_reading: frozenset[int] = frozenset()
+    waits_for_lock: bool = False  # A thread waits on a futex.
+    main_is_blocked: bool = False  # Its main thread is one of those three.
     program: str | None = None
+    script: str | None = None  # If the program is an interpreter: the script's absolute path, or the module's name.
     devices: frozenset[str] = frozenset()
     has_context: bool = False  # It shows the signs of a CUDA context of its own.
     sockets: frozenset[int] = frozenset()  # Inodes, as are the next two.
@@ -251,6 +259,8 @@ class Site(Frozen):
     kill_wait: float = 30.0
     gres: bool = False  # Slurm hands out the GPUs.
     minors: tuple[int, ...] | None = None  # For each of Slurm's GPU indexes, the N of /dev/nvidiaN, if known.
+    several_types: bool = False  # The Prolog's SLURM_JOB_GPUS then lists only the last type's.
+    cgroup: bool = False  # proctrack/cgroup: Slurm sends SIGKILL to all of a step the moment it ends.
     serial: bool = False  # PrologFlags=Serial.
     srun_patience: float = 20.0  # How long srun waits for a Prolog.
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import stat
 
-from gpuleash.node import trust
 from gpuleash.text import printable
 
 TYPE_CHECKING = False
@@ -111,27 +109,6 @@ def _gentlest(rivals: list[dict[str, Any]]) -> dict[str, Any]:
         else:
             blend[field] = tuple(dict.fromkeys(entry for entries in values for entry in entries))
     return blend
-
-
-def load(path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:
-    """A missing file gives the defaults."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            info = os.fstat(file.fileno())
-            if not stat.S_ISREG(info.st_mode):
-                raise SettingsError(f"{path}: not a regular file")
-            raw = file.read(MOST_BYTES + 1)
-        # In a sticky directory, a user could remove the file between the reading and the check.
-        weak = trust.weak_point(path) or (path if trust.owned_by_user(info) else None)
-    except FileNotFoundError:
-        if os.path.islink(path):
-            raise SettingsError(f"{path}: a symlink to a file that is missing") from None
-        raw, weak = b"", None
-    except OSError as error:
-        raise SettingsError(f"{path}: cannot read it: {error.strerror}") from None
-    if weak:
-        raise SettingsError(f"{path}: a user can write to {weak}. Fix: chown root {weak}; chmod go-w {weak}")
-    return parse(raw, path, node, least_grace)
 
 
 def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:

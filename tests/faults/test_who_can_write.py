@@ -2,7 +2,7 @@
 
 import pytest
 
-LOAD = "from gpuleash import settings; print(settings.load().mode)"
+LOAD = "from gpuleash.node import settings_file; print(settings_file.load().mode)"
 SET_ACL = """
 import os, struct, sys
 entries = [(1, 6, -1), (2, int(sys.argv[1]), 6001), (4, 6, -1), (16, 6, -1), (32, 4, -1)]

@@ -9,9 +9,9 @@ from lab.waiting import until
 LOG = "/var/log/gpuleash.jsonl"
 WRITE = """
 import sys
-from gpuleash.output.log import Journal
+from gpuleash.report.log import Log
 from gpuleash.settings import Settings
-journal = Journal(Settings(log_file=sys.argv[1]), "node1", "epilog")
+journal = Log(Settings(log_file=sys.argv[1]), "node1", "epilog")
 for _ in range(int(sys.argv[2])):
     {}
     journal.flush()

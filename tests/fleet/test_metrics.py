@@ -10,7 +10,7 @@ from lab.waiting import until
 ENDED = 'leaks_total{outcome="ended"}'
 PROCESSES = 'leaked_processes_total{outcome="ended"}'
 COUNT_DRAINS = """
-from gpuleash.output import metrics
+from gpuleash.report import metrics
 for _ in range(100):
     metrics.update("/run/m.prom", [{"event": "drain"}], {})
 """
@@ -143,9 +143,9 @@ def test_the_docs_and_the_alerts_name_only_metrics_that_a_node_writes(cluster, t
 
 def test_trespassing_jobs_are_a_gauge(node):
     code = """
-from gpuleash.output.log import Journal
+from gpuleash.report.log import Log
 from gpuleash.settings import Settings
-journal = Journal(Settings(metrics_file="/run/m.prom"), "node1", "health")
+journal = Log(Settings(metrics_file="/run/m.prom"), "node1", "health")
 journal.gauges["trespassing_jobs"] = 2
 journal.publish()
 """

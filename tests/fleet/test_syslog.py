@@ -74,9 +74,9 @@ def test_a_syslog_daemon_that_stopped_reading_holds_up_no_job(cluster, syslog):
 
 def test_a_trespass_and_a_wait_are_notices(cluster, syslog):
     code = """
-from gpuleash.output.log import Journal
+from gpuleash.report.log import Log
 from gpuleash.settings import Settings
-journal = Journal(Settings(), "node1", "health")
+journal = Log(Settings(), "node1", "health")
 for event in ("trespass", "followed", "waited"):
     journal.record(event, event)
 journal.publish()

@@ -2,13 +2,14 @@
 
 import signal
 
-from gpuleash import moments, rule
-from gpuleash.end import custody
-from gpuleash.end.loop import Ending
+from gpuleash import rule
+from gpuleash.hooks import table as moments
+from gpuleash.hooks.table import Moment
+from gpuleash.kill import custody
+from gpuleash.kill.loop import Ending
 from gpuleash.model import END, TASK_BITS, TICKS_PER_SECOND, Job, Process, Records, Site, Snapshot, Step, Trace
-from gpuleash.moments import Moment
 from gpuleash.node.claims import Claims
-from gpuleash.observe.running import RunningWork
+from gpuleash.scan.running import RunningWork
 from gpuleash.settings import Settings
 
 ANA, BEN = 1000, 1001

@@ -1,6 +1,6 @@
 """The library is light enough to import into any training script."""
 
-SWEEP = {f"gpuleash.{name}" for name in ("sweep", "observe", "attendant", "output", "hook", "cli")}
+SWEEP = {f"gpuleash.{name}" for name in ("scan", "report", "hooks.entry", "cli")}
 HEAVY = {"torch", "numpy", "psutil", "pynvml", "pyslurm", "rich"}
 
 
@@ -20,7 +20,7 @@ def test_using_the_library_imports_neither_torch_nor_the_sweep(node, program):
 
 def test_the_keeper_does_without_them_too(node):
     loaded = set(node.ok("python -c 'import sys, gpuleash.leash.keeper; print(*sys.modules)'").split())
-    assert "gpuleash.end" in loaded
+    assert "gpuleash.kill" in loaded
     assert not loaded & (SWEEP | HEAVY)
 
 

@@ -36,7 +36,7 @@ def test_both_packages_have_the_same_files_and_only_root_can_write_them(package)
     assert files.keys() >= {
         "/etc/logrotate.d/gpuleash",
         f"/usr/lib/gpuleash/shim/{SLURM}.so",
-        "/usr/lib/gpuleash/python/gpuleash/hook.py",
+        "/usr/lib/gpuleash/python/gpuleash/hooks/entry.py",
         "/usr/lib/gpuleash/python/pynvml.py",
         "/usr/lib/systemd/system/gpuleash-health.service",
         "/usr/lib/systemd/system/gpuleash-health.timer",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuleash import moments
+from gpuleash.hooks import table as moments
 from gpuleash.model import TERM, Socket
 from gpuleash.node.claims import Claims
 from lab.scene import NOW, helper, job, process, schedule, step

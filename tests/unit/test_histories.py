@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from gpuleash import moments
+from gpuleash.hooks import table as moments
 from gpuleash.model import TICKS_PER_SECOND, JobAnswer
 from lab.scene import ANA, BEN, GPU0, Disk, FakeSweep, job, process, scene, step, stepd
 

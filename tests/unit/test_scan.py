@@ -1,7 +1,7 @@
 import subprocess
 
 from gpuleash.node import proc
-from gpuleash.observe.scan import Scan
+from gpuleash.scan.scan import Scan
 
 
 def test_a_fork_that_was_under_way_while_proc_was_listed_is_found(monkeypatch):

@@ -8,6 +8,7 @@ from hypothesis import settings as hypothesis
 from hypothesis import strategies as st
 
 from gpuleash import settings
+from gpuleash.node import settings_file
 
 KEYS = [f"{key}=".encode() for key in settings.SPELLINGS]
 CLEAN = """\
@@ -163,7 +164,7 @@ def test_settings_are_equal_only_if_every_partition_is():
 
 
 def test_an_unset_grace_is_slurms_and_at_least_30(tmp_path):
-    assert [settings.load(str(tmp_path / "none"), least_grace=wait).grace_seconds for wait in (5, 90)] == [30, 90]
+    assert [settings_file.load(str(tmp_path / "none"), least_grace=wait).grace_seconds for wait in (5, 90)] == [30, 90]
     chosen = settings.parse(b"PartitionName=a GraceSeconds=2\nPartitionName=b Mode=off", least_grace=90)
     assert [chosen.of_partition(name).grace_seconds for name in "abc"] == [2, 90, 90]
 

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from gpuleash.end.verify import Verifier
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 from gpuleash.node.nvml import Gpu
 from gpuleash.node.tab import Tab
+from gpuleash.report.release import Verifier
 from lab.scene import process
 
 SIZES = {1: 1000, 2: 2000, 3: 4000}  # By owner. Their makers are dead, so NVML explains none of it.
@@ -25,7 +25,7 @@ class Meter:
 
 @pytest.fixture
 def sweep(monkeypatch, tmp_path):
-    monkeypatch.setattr(state, "ROOT", str(tmp_path))
+    monkeypatch.setattr(records, "ROOT", str(tmp_path))
 
     def begin(owner, pinned):
         verifier = Verifier(Meter(pinned), Tab(shared=True), pytest.fail)

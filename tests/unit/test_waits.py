@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuleash import moments, rule
+from gpuleash import rule
+from gpuleash.hooks import table as moments
 from gpuleash.model import Site
 from gpuleash.rule import finished, waits
 from lab.scene import NOW, helper, job, process, scene, step

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuleash import moments
+from gpuleash.hooks import table as moments
 from gpuleash.model import SEEN, TERM, Claim, JobAnswer, Process
 from gpuleash.settings import Settings
 from lab.scene import ANA, BEN, GPU1, NOW, helper, job, process, scene, step, stepd, verdicts

@@ -9,16 +9,16 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from gpuleash import settings
-from gpuleash.attendant import Result
 from gpuleash.cli.outcome import FAILED, OK
-from gpuleash.moments import Kind, Moment
-from gpuleash.node import deadline, proc, state
+from gpuleash.hooks.attendant import Result
+from gpuleash.hooks.sweep import Sweep
+from gpuleash.hooks.table import Kind, Moment
+from gpuleash.node import deadline, proc, records, settings_file
 from gpuleash.node.deadline import Caller
 from gpuleash.node.gpus import label
-from gpuleash.observe.observer import Observer
-from gpuleash.output.describe import Entry
-from gpuleash.output.words import VERBS, owner_name
-from gpuleash.sweep import Sweep
+from gpuleash.report.describe import Entry
+from gpuleash.report.words import VERBS, owner_name
+from gpuleash.scan.observer import Observer
 from gpuleash.text import printable, processes
 
 JSON_VERSION = 1
@@ -26,18 +26,18 @@ OTHER_VERBS = {"spare": "spared", "report": "spared", "cannot-see": "cannot see"
 
 
 def moment(kind: Kind, **facts: object) -> Moment:
-    node = os.environ.get("SLURMD_NODENAME") or state.load(only_job=0).node or os.uname().nodename.partition(".")[0]
+    node = os.environ.get("SLURMD_NODENAME") or records.load(only_job=0).node or os.uname().nodename.partition(".")[0]
     return Moment(kind=kind, time=proc.now(), node=node, only_uid=os.geteuid() or None).but(**facts)
 
 
 def sweep(now: Moment, as_json: bool = False, refusal: Callable[[Sweep], str | None] = lambda sweep: None) -> int:
     """Sweep under a deadline, print the result and return the exit code. Raises SettingsError."""
-    chosen, dry_run = settings.load(node=now.node), now.dry_run
+    chosen, dry_run = settings_file.load(node=now.node), now.dry_run
 
     def work(caller: Caller) -> int:
         result = Result([], [], 0)
         if now.kind.resumes and not dry_run:
-            state.note_run(now.kind.name)
+            records.note_run(now.kind.name)
         if not chosen.is_off:
             prepared = Sweep(Observer(now, chosen), caller)
             if message := refusal(prepared):
@@ -71,7 +71,7 @@ def _shown(work: Callable[[Caller], int], caller: Caller) -> int:
 def _lines(result: Result, mode: str) -> Iterator[str]:
     """Like processes share a line."""
     if mode == "off" and not result.entries:
-        yield f"Mode=off in {settings.PATH}, so nothing was done."
+        yield f"Mode=off in {settings_file.path()}, so nothing was done."
         return
     groups: dict[tuple[object, ...], list[Entry]] = {}
     for entry in result.entries:
@@ -91,4 +91,4 @@ def _lines(result: Result, mode: str) -> Iterator[str]:
     if not any(entry["outcome"] for entry in result.entries):
         yield "Nothing to end."
     elif mode in ("audit", "warn") and not any(event["event"] == "signal" for event in result.events):
-        yield f"Mode={mode} in {settings.PATH}, so nothing was signalled."
+        yield f"Mode={mode} in {settings_file.path()}, so nothing was signalled."

@@ -10,9 +10,10 @@ from __future__ import annotations
 import argparse
 import os
 
-from gpuleash import moments, settings
 from gpuleash.cli import by_hand
 from gpuleash.cli.outcome import Refusal
+from gpuleash.hooks import table as moments
+from gpuleash.node import settings_file
 
 EXAMPLES = """\
   sudo gpuleash health
@@ -25,6 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if os.geteuid() != 0:
-        settings.load()
+        settings_file.load()
         raise Refusal("health needs root. To end your own leftovers, use `gpuleash reap`")
     return by_hand.sweep(by_hand.moment(moments.HEALTH), args.json)

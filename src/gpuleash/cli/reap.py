@@ -12,11 +12,12 @@ from __future__ import annotations
 import argparse
 import os
 
-from gpuleash import moments, text
+from gpuleash import text
 from gpuleash.cli import by_hand
 from gpuleash.cli.outcome import BAD_INPUT, Refusal
+from gpuleash.hooks import table as moments
 from gpuleash.model import TASK_BITS
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 
 EXAMPLES = """\
   gpuleash reap --dry-run   say what would be ended
@@ -41,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _own_job() -> int | None:
     """A shell's SLURM_JOB_ID may be stale, or set by hand. Its mark is not."""
-    if step := state.load().steps.get((proc.mark_of(os.getpid()) or 0) >> TASK_BITS):
+    if step := records.load().steps.get((proc.mark_of(os.getpid()) or 0) >> TASK_BITS):
         return step.job
     try:
         return text.job_id(os.environ["SLURM_JOB_ID"]) if os.environ.get("SLURM_JOB_ID") else None

@@ -6,11 +6,11 @@ import argparse
 import os
 import sys
 
-from gpuleash import moments
 from gpuleash.cli import by_hand
 from gpuleash.cli.outcome import BAD_INPUT, FAILED
+from gpuleash.hooks import table as moments
+from gpuleash.hooks.sweep import Sweep
 from gpuleash.settings import SettingsError
-from gpuleash.sweep import Sweep
 from gpuleash.text import job_id
 
 DESCRIPTIONS = {

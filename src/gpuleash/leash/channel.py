@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from gpuleash import settings
 from gpuleash.leash.kernel import Mail
-from gpuleash.node import slurmconf
+from gpuleash.node import settings_file, slurmconf
 
 END, HURRY = Mail(254), Mail(255)  # Any other request of a holder is a signal for the command.
 MAIL = struct.Struct("ii")
@@ -123,7 +123,7 @@ def choose_waits(grace: float | None, kill_wait: float | None) -> tuple[float, f
 def _node_settings() -> settings.Settings:
     least_grace = slurmconf.kill_wait(slurmconf.locate())
     try:
-        return settings.load(least_grace=least_grace).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
+        return settings_file.load(least_grace=least_grace).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
     except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
         return settings.parse(b"", least_grace=least_grace)
 

@@ -8,7 +8,7 @@ import resource
 import signal
 import time
 
-from gpuleash.end.loop import POLL_SECONDS
+from gpuleash.kill.loop import POLL_SECONDS
 from gpuleash.leash import keeper, kernel
 from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable, say
 from gpuleash.leash.leftovers import Account, Leftovers, Terms, program_name

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from gpuleash import moments
-from gpuleash.end.loop import POLL_SECONDS, Ending, Sent
+from gpuleash.hooks import table as moments
+from gpuleash.kill.loop import POLL_SECONDS, Ending, Sent
 from gpuleash.leash.tree import Tree
 from gpuleash.model import DESCENT, END, TERM, Key, Process, Snapshot, Verdict
 from gpuleash.node import proc, sockets

@@ -13,7 +13,7 @@ import os
 import signal
 from typing import cast
 
-from gpuleash.end import signals
+from gpuleash.kill.signal import send
 from gpuleash.leash import kernel
 from gpuleash.leash.channel import Channel, readable
 from gpuleash.leash.kernel import CATCHABLE, Inbox, Mail
@@ -47,7 +47,7 @@ class Relay:
                 self.fatal.add(number)
             wake = [signal.SIGCONT] if number == signal.SIGTERM else []
             with contextlib.suppress(PermissionError):
-                signals.send(*self._command, cast(signal.Signals, number), *wake)  # Real-time signals have no member.
+                send(*self._command, cast(signal.Signals, number), *wake)  # Real-time signals have no member.
         return not shared
 
     def is_echo(self, number: int) -> bool:

@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable
 
 from gpuleash.model import Claim, Key
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 
 HELPER = "helper"  # A child of a sweep that reads NVML, and so holds the GPUs.
 LOGGED = {True: "log-end", False: "log-would-end"}  # By whether the sweep acts. It stays until the leak is counted.
@@ -23,7 +23,7 @@ Name = tuple[int, int, str]
 @functools.lru_cache(64)  # A family's claims are mostly the same, and may be thousands.
 def _parse(text: str) -> Claim:
     version, time, pid, start, job, devices, *owner = text.split(" ")
-    if version != state.VERSION:
+    if version != records.VERSION:
         raise ValueError(version)
     return Claim(
         time=int(time) / 1000, sweeper=(int(pid), int(start)), job=int(job) or None,
@@ -44,13 +44,13 @@ class Claims:
         self._me = os.getpid(), own.start if own else 0
 
     def refresh(self) -> None:
-        names = set(state.names("claims"))
+        names = set(records.names("claims"))
         for name in self._on_disk.keys() - names:
             self.known.pop(self._on_disk.pop(name), None)
         for name in names - self._on_disk.keys():
             try:
                 pid, start, kind = name.split(".")
-                self.known[int(pid), int(start), kind] = _parse(os.readlink(f"{state.ROOT}/claims/{name}"))
+                self.known[int(pid), int(start), kind] = _parse(os.readlink(f"{records.ROOT}/claims/{name}"))
                 self._on_disk[name] = int(pid), int(start), kind
             except (OSError, ValueError):
                 continue
@@ -76,11 +76,11 @@ class Claims:
             return False
         # Rounded up, or the look that came just before a signal would seem to show the process woken by it.
         when, name = math.ceil((self._clock() if time is None else time) * 1000), f"{key[0]}.{key[1]}.{kind}"
-        text = f"{state.VERSION} {when} {self._me[0]} {self._me[1]} {job or 0} {','.join(devices).replace(' ', '_')}"
+        text = f"{records.VERSION} {when} {self._me[0]} {self._me[1]} {job or 0} {','.join(devices).replace(' ', '_')}"
         text += f" {owner}" * bool(owner)
         try:
             if self._shared:
-                os.symlink(text, f"{state.directory('claims', create=True)}/{name}")
+                os.symlink(text, f"{records.directory('claims', create=True)}/{name}")
                 self._on_disk[name] = *key, kind
         except FileExistsError:
             self.refresh()
@@ -94,14 +94,14 @@ class Claims:
     def drop(self, key: Key, kind: str) -> None:
         name = f"{key[0]}.{key[1]}.{kind}"
         if self.known.pop((*key, kind), None) and self._shared and self._on_disk.pop(name, None):
-            state.remove(f"{state.ROOT}/claims/{name}")
+            records.remove(f"{records.ROOT}/claims/{name}")
 
     def own(self, owner: int) -> bool:
         """Whether this sweep is the one that signals and logs for that owner. The kernel frees a dead one's lock."""
         try:
             if self._shared and owner not in self.owned:
                 if self._locks is None:  # Only root can open it, so no user can hold a lock.
-                    path = f"{state.directory(create=True)}/owners"
+                    path = f"{records.directory(create=True)}/owners"
                     self._locks = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, owner)
         except BlockingIOError:
@@ -119,7 +119,7 @@ class Claims:
     def tidy(self) -> None:
         """Remove the claims on processes that are gone, once they have been counted."""
         self.refresh()
-        leaks = set(state.names("leaks"))
+        leaks = set(records.names("leaks"))
         uncounted = {name[:2] for name, claim in self.known.items() if f"{claim.owner:x}" in leaks}
         gone = {key for key in {name[:2] for name in self.known} - uncounted if not proc.is_alive(*key)}
         for pid, start, kind in [name for name in self.known if name[:2] in gone]:

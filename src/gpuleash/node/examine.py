@@ -6,7 +6,7 @@ import os
 import stat
 
 from gpuleash.model import Key, Process, Trace
-from gpuleash.node import deadline, proc
+from gpuleash.node import deadline, privilege, proc
 from gpuleash.node.gpus import MOST_FDS, Devices, Holdings, TooMuch
 from gpuleash.node.proc import GONE
 from gpuleash.text import decode
@@ -120,7 +120,7 @@ class _Reading:
             try:
                 self._read_private(environ, live_jobs)
             except PermissionError:
-                if not _as_owner(process.pid, lambda: self._read_private(environ, live_jobs)):
+                if not privilege.as_owner(process.pid, lambda: self._read_private(environ, live_jobs)):
                     facts["unseen"] = "permission denied"
             # An exiting process drops its memory first, after which /proc shows nothing of it, or denies it.
             if not facts.get("devices") and all(each.flags & proc.PF_EXITING for _, each in self._threads()):
@@ -206,22 +206,3 @@ class _Reading:
                     self._facts["jammed"] = self._facts.get("jammed") or held.pipes.get(str(fd), (0, 0))[0] in reads
         except (PermissionError, IndexError):  # These only ever hurry a process.
             pass
-
-
-def _as_owner(pid: int, read: Callable[[], None]) -> bool:
-    """Root without CAP_SYS_PTRACE, as in a container, can still look with the owner's filesystem ids."""
-    if os.geteuid() != 0 or not (owner := proc.process(pid)):
-        return False
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    libc.setfsgid(owner.gid)  # These two change only the calling thread.
-    libc.setfsuid(owner.uid)
-    try:
-        read()
-    except PermissionError:
-        return False
-    finally:
-        libc.setfsuid(0)
-        libc.setfsgid(os.getegid())
-    return True

@@ -121,6 +121,7 @@ def site(path: str | None, node: str) -> Site:
     return Site(
         conf=path, cluster=last("clustername") or None, kill_wait=seconds("killwait", Site.kill_wait),
         gres="gpu" in last("grestypes").split(","), minors=tuple(minors) if minors else None,
+        cgroup=bool(values) and last("proctracktype") in ("", "proctrack/cgroup"),  # It is Slurm's default.
         serial="serial" in last("prologflags"),
         srun_patience=seconds("messagetimeout", 10) + seconds("batchstarttimeout", 10),
     )  # fmt: skip

@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 
 SIZE = 4096  # One page, rewritten in place, so that it goes on working when /run fills.
 
@@ -25,7 +25,7 @@ class Tab:
             fd = None
             with contextlib.suppress(OSError, ValueError):
                 if self._shared:  # Only root can open it, so no user can hold the lock.
-                    fd = os.open(f"{state.directory(create=True)}/tab", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                    fd = os.open(f"{records.directory(create=True)}/tab", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                     held.callback(os.close, fd)
                     fcntl.flock(fd, fcntl.LOCK_EX)
                     self._left = json.loads(os.pread(fd, SIZE, 0))

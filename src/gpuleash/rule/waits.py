@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuleash import moments
+from gpuleash.hooks import table as moments
 from gpuleash.model import NEVER, TERM, Snapshot, Verdict, gpu_numbers
 from gpuleash.rule.finished import MOMENT_SECONDS, Order, pins_memory
 

@@ -122,7 +122,7 @@ def _condemned(spared: Verdict, step: Step, reason: str, since: float, snapshot:
         asked = had_term = not any(p.pid in step.orphans for p in (process, *snapshot.ancestors(process)))
     else:
         asked = near and not process.forked and bool((sent | deaths) & STOP_REQUESTS)
-        asked, had_term = asked or (process.handles_term and bool(sent & STOP_REQUESTS)), False
+        asked, had_term = asked or (process.handles_term is not False and bool(sent & STOP_REQUESTS)), False
     return spared.but(action=END, reason=reason, since=since, asked=asked, had_term=had_term, crashed=crashed)
 
 

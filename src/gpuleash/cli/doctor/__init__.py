@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuleash.output import tables
+from gpuleash.report import tables
 
 OK, WARNING, ERROR = "ok", "warning", "error"
 RECONFIGURE = "then run `scontrol reconfigure`"

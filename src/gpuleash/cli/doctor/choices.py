@@ -9,11 +9,12 @@ import re
 import stat
 from pathlib import Path
 
-from gpuleash import settings, sweep
+from gpuleash import settings
 from gpuleash.cli.doctor import RECONFIGURE, Findings, error, is_full, ok, tighten, warning
 from gpuleash.cli.doctor.patient import Patient
+from gpuleash.hooks import sweep
 from gpuleash.model import is_ordinary
-from gpuleash.node import accounts, deadline, trust
+from gpuleash.node import accounts, deadline, settings_file, trust
 
 UNLIMITED = 65534  # And above. It is Slurm's default for the scripts' timeouts.
 MODES = {
@@ -28,27 +29,31 @@ OWN_OUTPUT = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdout", "/
 OWN_USER = "run it as a user of its own, and name that user in ExemptUsers"
 
 
-def settings_file(patient: Patient) -> Findings:
+def the_file(patient: Patient) -> Findings:
     """Its only error is a file that the commands refuse."""
     try:
         chosen = patient.load_settings()
     except settings.SettingsError as failure:
-        hidden = os.geteuid() != 0 and not os.access(settings.PATH, os.R_OK)
+        hidden = os.geteuid() != 0 and not os.access(settings_file.path(), os.R_OK)
         fix = "run doctor as root" if hidden else "correct the file as that says. Until then, the hooks end nothing"
         yield (warning if hidden else error)(str(failure), fix)
         return
     every = [chosen, *chosen.partitions.values()]
-    source = settings.PATH if os.path.exists(settings.PATH) else f"the defaults, as there is no {settings.PATH}"
+    source = (
+        settings_file.path()
+        if os.path.exists(settings_file.path())
+        else f"the defaults, as there is no {settings_file.path()}"
+    )
     if all(each.mode == "off" for each in every):
-        yield warning("Mode=off, so gpuleash does nothing", f"set Mode=audit, warn or enforce in {settings.PATH}")
+        yield warning("Mode=off, so gpuleash does nothing", f"set Mode=audit, warn or enforce in {source}")
     else:
         yield ok(f"Mode={chosen.mode}, by {source}{MODES.get(chosen.mode, '')}")
     yield from _partitions(patient, chosen)
     if not chosen.drain:
         yield ok("Drain=no, so a holder that outlives SIGKILL is only reported")
     stray = patient.beside_conf("gpuleash.conf")
-    if patient.conf and os.path.exists(stray) and os.path.realpath(stray) != os.path.realpath(settings.PATH):
-        yield warning(f"{stray} is never read", f"move it to {settings.PATH}")
+    if patient.conf and os.path.exists(stray) and os.path.realpath(stray) != os.path.realpath(settings_file.path()):
+        yield warning(f"{stray} is never read", f"move it to {settings_file.path()}")
     for entry in dict.fromkeys(entry for each in every for entry in each.exempt_users):
         yield from _exempt_user(entry)
     for program in dict.fromkeys(program for each in every for program in each.exempt_programs):
@@ -148,7 +153,7 @@ def _timeouts(patient: Patient, chosen: settings.Settings, where: str) -> Findin
         yield warning(
             f"GraceSeconds={grace:g}{where} is below Slurm's KillWait={kill_wait}, so a trainer that saves after its "
             "wrapper has died gets less time than Slurm promises",
-            f"take GraceSeconds out of {settings.PATH}, or set it to {kill_wait}",
+            f"take GraceSeconds out of {settings_file.path()}, or set it to {kill_wait}",
         )
     else:
         yield ok(f"GraceSeconds={grace:g}{where} gives a leftover at least Slurm's KillWait={kill_wait}")

@@ -20,8 +20,8 @@ from gpuleash.cli import doctor as checkup
 from gpuleash.cli.doctor import proof, rounds
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, OK
-from gpuleash.output import tables
-from gpuleash.output.tables import Styled
+from gpuleash.report import tables
+from gpuleash.report.tables import Styled
 
 EXAMPLES = """\
   sudo gpuleash doctor

@@ -12,7 +12,7 @@ from gpuleash import __version__
 from gpuleash.cli.doctor import Findings, error, is_full, ok, tighten, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.install import layout
-from gpuleash.node import programs, state, trust
+from gpuleash.node import programs, records, trust
 
 HOOK_SECONDS = 10.0
 LIBRARIES = {
@@ -46,14 +46,14 @@ def ownership(patient: Patient) -> Findings:
     weak_points = _weak_points(patient)
     for weak in weak_points:
         yield error(f"a user can write to {weak}, and so run code as root through the hooks", tighten(weak))
-    root = Path(state.ROOT)
+    root = Path(records.ROOT)
     for path in (root, *filter(Path.is_dir, root.glob("*"))) if os.path.lexists(root) else ():
         if not stat.S_ISDIR((info := path.lstat()).st_mode) or info.st_uid != 0 or info.st_mode & 0o022:
             cause = f"{path} is not a directory that only root can write"
             fix = f"chown -R root {root} && chmod -R go-w {root}"
             yield error(f"the records are ignored, so marked leftovers stay: {cause}", fix)
             return
-    place = state.ROOT if root.is_dir() else str(root.parent)
+    place = records.ROOT if root.is_dir() else str(root.parent)
     if os.statvfs(place).f_flag & os.ST_RDONLY:
         yield error(f"{root} is read-only, so no task is marked", "mount a writable tmpfs there")
     elif is_full(place):

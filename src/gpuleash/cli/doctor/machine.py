@@ -13,7 +13,7 @@ from gpuleash import settings
 from gpuleash.cli.doctor import Findings, decoy, error, ok, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node import nvml as library
-from gpuleash.node import proc
+from gpuleash.node import proc, settings_file
 from gpuleash.node.slurm import Controller, ControllerError
 
 NVML_SECONDS = 10.0
@@ -67,7 +67,8 @@ def devices(patient: Patient) -> Findings:
     else:
         yield warning(
             f"no device is named {', '.join((*DEVICES, *chosen.devices))}, so no process counts as holding a GPU",
-            f"load the driver, pass the devices into the container, or name them with Devices= in {settings.PATH}",
+            "load the driver, pass the devices into the container, "
+            f"or name them with Devices= in {settings_file.path()}",
         )
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuleash import settings
 from gpuleash.cli.install import layout, shim
 from gpuleash.cli.install.site import Site
-from gpuleash.node import proc, programs, state
+from gpuleash.node import proc, programs, records, settings_file
 
 SLURM_SECONDS = 5.0
 DEFAULT_KILL_WAIT = 30
@@ -77,7 +77,7 @@ class Patient(Site):
     @cached_property
     def node(self) -> str:
         """Slurm's name for this node, which need not be the host's."""
-        if told := os.environ.get("SLURMD_NODENAME") or state.load().node:
+        if told := os.environ.get("SLURMD_NODENAME") or records.load().node:
             return told
         with contextlib.suppress(OSError):
             if given := re.search(rb"\0-[bcDsvZ]*N\0?([^\0]+)", proc.read(f"/proc/{self.slurmd}/cmdline") or b""):
@@ -101,7 +101,7 @@ class Patient(Site):
         return DEFAULT_KILL_WAIT
 
     def load_settings(self) -> settings.Settings:
-        return settings.load(node=self.node, least_grace=self.kill_wait)
+        return settings_file.load(node=self.node, least_grace=self.kill_wait)
 
     @cached_property
     def settings(self) -> settings.Settings | None:

@@ -14,7 +14,7 @@ from gpuleash import settings
 from gpuleash.cli.doctor import Findings, error, hooks, machine, ok, queue, runs, trial, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.doctor.trial import SCRIPT, SCRIPTS_LEAK, STEPS_LEAK, Trial, until
-from gpuleash.node import programs, state
+from gpuleash.node import programs, records
 from gpuleash.node.slurm import Controller, ControllerError
 
 QUEUE_SECONDS = 40.0  # Longer than the backfill scheduler's default interval.
@@ -105,7 +105,7 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         else:
             yield error(f"Mode={chosen.mode}, and {who} did not log {what}", fix)
 
-    if (state.last_run("prolog") or 0) < submitted:
+    if (records.last_run("prolog") or 0) < submitted:
         yield error(f"gpuleash's prolog did not run for job {job.id}", runs.cure(patient, "prolog"))
     if not (marked := job.leak_from_step()):
         yield error(f"the shim did not mark a step of job {job.id}", OTHER_FINDINGS)
@@ -115,11 +115,11 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         yield from outcome(STEPS_LEAK, "the shim")
     if not job.lives(SCRIPTS_LEAK) or job.job.state != "RUNNING":
         raise Unproved(f"job {job.id} or its script's leak was ended too soon", f"see what {log.path} says, and retry")
-    before = state.last_run("epilog")
+    before = records.last_run("epilog")
     job.let_go(SCRIPT)
     if not until(lambda: job.job.over, SCRIPT_SECONDS + chosen.grace_seconds):
         raise Unproved(f"job {job.id} is still {job.job.state}", "see what keeps the Epilog, in slurmd's log")
-    if state.last_run("epilog") == before:
+    if records.last_run("epilog") == before:
         yield error(f"gpuleash's epilog did not run for job {job.id}", runs.cure(patient, "epilog"))
     elif marked:  # Without a mark, root's leak is nobody's.
         yield from outcome(SCRIPTS_LEAK, "the Epilog")

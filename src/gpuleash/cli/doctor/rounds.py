@@ -24,7 +24,7 @@ CHECKS: dict[str, Check] = {
     "controller": hooks.in_force,
     "shim": plugin.shim,
     "ownership": installed.ownership,
-    SETTINGS: choices.settings_file,
+    SETTINGS: choices.the_file,
     "timeouts": choices.timeouts,
     "limits": machine.limits,
     "capabilities": machine.capabilities,

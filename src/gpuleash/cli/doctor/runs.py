@@ -14,14 +14,14 @@ from pathlib import Path
 from gpuleash.cli.doctor import Finding, Findings, ago, error, ok, queue, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.install import wiring
-from gpuleash.node import programs, slurmconf, state
+from gpuleash.node import programs, records, slurmconf
 
 SLACK_SECONDS = 2  # The controller has its own clock, and rounds down.
 
 
 def hooks_ran(patient: Patient) -> Findings:
     # Read before the queue, so that the job behind each is either listed or over.
-    prolog, step = state.last_run("prolog"), _last_step()
+    prolog, step = records.last_run("prolog"), _last_step()
     try:
         jobs = queue.jobs(patient, f"--nodelist={patient.node}")
     except programs.ProgramError:  # The check of the controller says so.
@@ -34,7 +34,7 @@ def hooks_ran(patient: Patient) -> Findings:
 
 
 def _held_against(patient: Patient, script: str, since: float, latest: tuple[float, str]) -> Finding:
-    (due, occasion), ran = latest, state.last_run(script)
+    (due, occasion), ran = latest, records.last_run(script)
     if due >= since and (ran is None or ran < since):
         missed = f"{occasion}, and gpuleash's {script} has not run"
         if _is_conf_read(patient):
@@ -85,7 +85,7 @@ def _sees_all(patient: Patient) -> bool:
 def _last_step() -> float:
     """When the shim last wrote or removed a step's record."""
     with contextlib.suppress(OSError):
-        return os.stat(f"{state.ROOT}/steps").st_mtime
+        return os.stat(f"{records.ROOT}/steps").st_mtime
     return 0
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpuleash.cli.doctor import RECONFIGURE, Finding, Findings, ago, ok, runs, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.install import wiring
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 
 UNIT_DIRECTORIES = [f"/{top}/systemd/system" for top in ("etc", "run", "usr/local/lib", "usr/lib", "lib")]
 CRONTABS = ("/etc/crontab", "/etc/cron.d/*", "/etc/cron.hourly/*", "/var/spool/cron/root", "/var/spool/cron/*/root")
@@ -30,7 +30,7 @@ def health(patient: Patient) -> Findings:
     if any(caller.name == "nhc" for caller in callers):
         callers += map(Path, glob.glob("/etc/nhc/*.conf"))
     callers = [caller for caller in callers if caller == script or RUNS_HEALTH.search(_text(caller))]
-    interval, ran = patient.seconds("HealthCheckInterval", 0), state.last_run("health") or 0
+    interval, ran = patient.seconds("HealthCheckInterval", 0), records.last_run("health") or 0
     crontabs = (Path(path) for pattern in CRONTABS for path in sorted(glob.glob(pattern)))
     timer, crontab = _timer(), next((path for path in crontabs if RUNS_HEALTH.search(_text(path))), None)
     add = f"call {script} from {patterns[0]}" if patterns else f"add HealthCheckProgram={script} to slurm.conf"
@@ -64,7 +64,7 @@ def health(patient: Patient) -> Findings:
 
 
 def _unless_overdue(claim: str, since: float | None, seconds: float, fix: str) -> Finding:
-    ran = state.last_run("health")
+    ran = records.last_run("health")
     if since and time.time() - max(since, ran or 0) > seconds:
         return warning(f"on paper {claim}, but it {f'last ran {ago(ran)}' if ran else 'has not run'}", fix)
     return ok(f"{claim}. It last ran {ago(ran)}" if ran else claim)

@@ -13,13 +13,13 @@ from gpuleash.cli.gpu_check.cuda import Device, NoGpu
 from gpuleash.cli.gpu_check.gauge import Gauge
 from gpuleash.cli.gpu_check.leak import WORKERS, Leak
 from gpuleash.cli.gpu_check.signs import Signs
-from gpuleash.end import verify
 from gpuleash.model import Process
 from gpuleash.node import deadline, meter, proc
 from gpuleash.node.claims import Claims
 from gpuleash.node.examine import Examiner
 from gpuleash.node.nvml import MIB, Gpu
 from gpuleash.node.tab import Tab
+from gpuleash.report import release as verify
 from gpuleash.text import printable
 
 SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.

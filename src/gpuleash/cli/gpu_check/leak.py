@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuleash.cli.gpu_check.cuda import CudaError, Device, Driver, NoGpu
-from gpuleash.end import signals
-from gpuleash.end.loop import Ending
+from gpuleash.hooks.table import RUN, Moment
+from gpuleash.kill.loop import Ending
+from gpuleash.kill.signal import send
 from gpuleash.model import DESCENT, END, Key, Process, Snapshot, Verdict
-from gpuleash.moments import RUN, Moment
 from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
 from gpuleash.node.claims import Claims
@@ -54,7 +54,7 @@ class Leak:
             self.workers = [(pid, start) for pid, start in self._ask("fork")]
 
     def crash(self) -> None:
-        signals.send(*self.rank, signal.SIGKILL)
+        send(*self.rank, signal.SIGKILL)
         deadline = time.monotonic() + self._seconds
         while proc.is_alive(*self.rank):
             if time.monotonic() > deadline:

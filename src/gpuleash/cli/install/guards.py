@@ -6,7 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from gpuleash.node import state
+from gpuleash.node import records
 
 GUARDS = {
     "prolog": """\
@@ -42,4 +42,4 @@ exec {run}
 def text(name: str, python: str, code: Path) -> bytes:
     """slurmd sets no PATH, so every path is whole."""
     run = shlex.join([python, "-IS", f"{code}/{name}.py"])
-    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', quiet=state.QUIET, root=state.ROOT))
+    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', quiet=records.QUIET, root=records.ROOT))

@@ -53,8 +53,9 @@ except FileNotFoundError:  # Python has been upgraded since the install.
     pass
 """
 PACKED = (
-    "__init__ hook model moments settings text end/__init__ end/tidy node/__init__ node/accounts node/deadline "
-    "node/examine node/gpus node/proc node/state node/trust observe/__init__ observe/observer observe/scan"
+    "__init__ model settings text hooks/__init__ hooks/entry hooks/table kill/__init__ kill/tidy node/__init__ "
+    "node/accounts node/deadline node/examine node/gpus node/privilege node/proc node/records node/settings_file "
+    "node/shim_settings node/trust scan/__init__ scan/observer scan/scan"
 )
 
 

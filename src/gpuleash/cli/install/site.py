@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuleash.cli.install import layout, wiring
-from gpuleash.node import proc, programs, slurmconf, state
+from gpuleash.node import proc, programs, records, slurmconf
 
 CONFIGLESS = "/run/slurm/conf/slurm.conf"
 CONTROLLER_SECONDS = 5.0
@@ -41,7 +41,7 @@ class Site:
     def conf(self) -> str | None:
         """The path of slurm.conf."""
         beside = (Path(command).resolve().parents[1] for command in [programs.find("scontrol")] if command)
-        found = slurmconf.locate(self._conf_of_slurmd() or state.load().slurm_conf)
+        found = slurmconf.locate(self._conf_of_slurmd() or records.load().slurm_conf)
         built_in = (str(path) for top in beside for path in (top / "etc/slurm.conf", top / "etc/slurm/slurm.conf"))
         found = found or next(filter(os.path.isfile, built_in), None)
         return found and os.path.abspath(found)

@@ -16,12 +16,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from gpuleash import settings, text
+from gpuleash import text
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, OK, Refusal
 from gpuleash.cli.report import logs, period, selection, show
 from gpuleash.cli.report.fields import Value
 from gpuleash.cli.report.tally import Tally
-from gpuleash.node import state
+from gpuleash.node import records, settings_file
 
 EXAMPLES = """\
   sudo gpuleash report --since 7d
@@ -76,7 +76,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _paths(typed: list[str]) -> list[str]:
     if not typed:
-        log_file = settings.load(node=state.load().node).log_file
+        log_file = settings_file.load(node=records.load().node).log_file
         if log_file.startswith("/proc/") or (
             os.path.exists(log_file) and not os.path.isfile(log_file)
         ):  # Reading would take lines from its reader.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuleash.cli.report import fields
 from gpuleash.cli.report.selection import Selection
-from gpuleash.output.log import Event
+from gpuleash.report.log import Event
 
 WOULD_END = "would_end"
 OUTCOMES = {"ended": "ended", "finished": "finished", "left": "left", "would-end": WOULD_END}

@@ -9,8 +9,8 @@ from gpuleash import text
 from gpuleash.cli.report import logs
 from gpuleash.cli.report.fields import Document
 from gpuleash.cli.report.selection import Selection
-from gpuleash.output import tables
-from gpuleash.output.tables import Styled
+from gpuleash.report import tables
+from gpuleash.report.tables import Styled
 
 COLUMNS = {
     "leaks": "LEAKS",

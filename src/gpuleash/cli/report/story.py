@@ -8,7 +8,7 @@ from datetime import datetime
 from gpuleash.cli.report import fields, period
 from gpuleash.cli.report.fields import Document
 from gpuleash.cli.report.selection import Selection
-from gpuleash.output.log import Event
+from gpuleash.report.log import Event
 
 WHO = {"job": int, "array": str, "step": str, "uid": int, "user": str, "name": str, "program": str, "command": str}
 VERDICT = ("mode", "action", "reason", "why")

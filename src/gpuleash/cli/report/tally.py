@@ -13,7 +13,7 @@ from gpuleash.cli.report.fields import Document, Value
 from gpuleash.cli.report.leaks import Leak, Totals
 from gpuleash.cli.report.selection import Selection
 from gpuleash.cli.report.story import Story
-from gpuleash.output import log
+from gpuleash.report import log
 
 VERSION = 1
 COUNTED_EVENTS = {"drain": "drains", "resume": "resumes", "survivor": "survivors"}

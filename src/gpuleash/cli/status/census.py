@@ -11,19 +11,20 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuleash import moments, rule, settings
+from gpuleash import rule, settings
 from gpuleash.cli import by_hand
-from gpuleash.end import drain
+from gpuleash.hooks import table as moments
+from gpuleash.hooks.sweep import Sweep
+from gpuleash.kill import drain
 from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Running, Snapshot, gpu_numbers
-from gpuleash.node import meter, nvml, proc
+from gpuleash.node import meter, nvml, proc, settings_file
 from gpuleash.node.deadline import Caller
 from gpuleash.node.gpus import Devices
 from gpuleash.node.slurm import ControllerError
-from gpuleash.observe.inquiry import Inquiry
-from gpuleash.observe.observer import Observer
-from gpuleash.output import stock
-from gpuleash.output.describe import Entry, describe, user_name
-from gpuleash.sweep import Sweep
+from gpuleash.report import stock
+from gpuleash.report.describe import Entry, describe, user_name
+from gpuleash.scan.inquiry import Inquiry
+from gpuleash.scan.observer import Observer
 from gpuleash.text import processes
 
 VERSION = 1
@@ -93,13 +94,13 @@ def take() -> Document:
 
 def _settings(node: str, notices: list[str]) -> settings.Settings:
     try:
-        return settings.load(node=node)
+        return settings_file.load(node=node)
     except settings.SettingsError:
         with contextlib.suppress(OSError):
             try:
-                os.close(os.open(settings.PATH, os.O_RDONLY | os.O_NONBLOCK))
+                os.close(os.open(settings_file.path(), os.O_RDONLY | os.O_NONBLOCK))
             except PermissionError:
-                notices.append(f"{settings.PATH} cannot be read, so the verdicts are by the default settings")
+                notices.append(f"{settings_file.path()} cannot be read, so the verdicts are by the default settings")
                 return settings.Settings()
         raise
 

@@ -16,13 +16,13 @@ from gpuleash import settings
 from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
 from gpuleash.cli.status import census
 from gpuleash.cli.status.census import Document
-from gpuleash.end import verify
 from gpuleash.model import CANNOT_SEE, END, REPORT, is_ordinary
-from gpuleash.node import accounts
+from gpuleash.node import accounts, settings_file
 from gpuleash.node.child import Child, NoAnswer
-from gpuleash.output import tables
-from gpuleash.output.tables import Styled
-from gpuleash.output.words import owner_name
+from gpuleash.report import release as verify
+from gpuleash.report import tables
+from gpuleash.report.tables import Styled
+from gpuleash.report.words import owner_name
 from gpuleash.text import processes
 
 EXAMPLES = """\
@@ -168,10 +168,10 @@ def _notes(document: Document) -> Iterator[str]:
     if leftovers:
         advice = "`gpuleash reap` ends them."
         if all(group["mode"] != "enforce" for group in leftovers):
-            advice = f"With Mode={leftovers[0]['mode']} in {settings.PATH}, nothing ends them."
+            advice = f"With Mode={leftovers[0]['mode']} in {settings_file.path()}, nothing ends them."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
-        yield f"Mode={document['mode']} in {settings.PATH}, so nothing is ended."
+        yield f"Mode={document['mode']} in {settings_file.path()}, so nothing is ended."
     if document["nvml_problem"]:
         yield f"GPU memory is unknown: {document['nvml_problem']}."
     unseen = sorted(document["unseen"], key=lambda group: not group["job"])

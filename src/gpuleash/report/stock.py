@@ -5,21 +5,21 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Sequence
 
-from gpuleash.end.verify import TOLERANCE_MIB
 from gpuleash.model import CANNOT_SEE, REPORT, Key, Snapshot, Verdict, gpu_numbers, is_ordinary
 from gpuleash.node.claims import Claims
 from gpuleash.node.meter import may_pin, unexplained_mib
 from gpuleash.node.nvml import Gpu
-from gpuleash.observe.observer import TRESPASS
-from gpuleash.observe.scan import Scan
-from gpuleash.output.describe import user_name
-from gpuleash.output.log import Journal
+from gpuleash.report.describe import user_name
+from gpuleash.report.log import Log
+from gpuleash.report.release import TOLERANCE_MIB
+from gpuleash.scan.observer import TRESPASS
+from gpuleash.scan.scan import Scan
 from gpuleash.text import processes
 
 CONTAINER_RUNNERS = ("containerd-shim", "conmon")
 
 
-def say_what_was_missed(snapshot: Snapshot, scan: Scan, refused: Collection[Key], journal: Journal) -> None:
+def say_what_was_missed(snapshot: Snapshot, scan: Scan, refused: Collection[Key], journal: Log) -> None:
     for problem in snapshot.records.problems:
         journal.notice(problem)
     if scan.denied and snapshot.moment.only_uid is None:
@@ -63,7 +63,7 @@ def take(
     denied: int,
     gpus: Sequence[Gpu],
     claims: Claims,
-    journal: Journal,
+    journal: Log,
 ) -> None:
     taken = trespasses(verdicts, snapshot, gpus)
     trespassers = [verdict for verdict in verdicts if verdict.process.key in taken]

@@ -6,24 +6,25 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuleash import moments
-from gpuleash.end import custody, tidy, verify
-from gpuleash.end.loop import Ending, Sent
+from gpuleash.hooks import table as moments
+from gpuleash.kill import custody, tidy
+from gpuleash.kill.loop import Ending, Sent
 from gpuleash.model import END, KILL, TERM, Key, Snapshot, Verdict
-from gpuleash.node import mps, proc, state
+from gpuleash.node import mps, proc, records
 from gpuleash.node.claims import LOGGED
 from gpuleash.node.deadline import Caller
 from gpuleash.node.meter import may_pin
 from gpuleash.node.tab import Tab
-from gpuleash.observe.survey import Survey
-from gpuleash.output import stock
-from gpuleash.output.describe import Entry
-from gpuleash.output.events import Events
-from gpuleash.output.ledger import Ledger
-from gpuleash.output.log import Event, Journal
-from gpuleash.output.teller import Teller
+from gpuleash.report import release as verify
+from gpuleash.report import stock
+from gpuleash.report.describe import Entry
+from gpuleash.report.events import Events
+from gpuleash.report.ledger import Ledger
+from gpuleash.report.log import Event, Log
+from gpuleash.report.teller import Teller
 from gpuleash.rule import waits
 from gpuleash.rule.finished import IDLE_SECONDS, Order
+from gpuleash.scan.survey import Survey
 
 REFUSE_JOB = 3  # The one exit code that the Prolog passes on to Slurm.
 HEALTH_NVML_SECONDS = 4.0
@@ -36,7 +37,7 @@ class Result(NamedTuple):
 
 
 class Attendant(contextlib.AbstractContextManager["Attendant"]):
-    def __init__(self, survey: Survey, ending: Ending, journal: Journal, caller: Caller) -> None:
+    def __init__(self, survey: Survey, ending: Ending, journal: Log, caller: Caller) -> None:
         self._survey, self._ending, self._journal, self._caller = survey, ending, journal, caller
         self._claims, self._meter, self._moment = survey.claims, survey.meter, survey.observer.known.moment
         self._verifier = verify.Verifier(self._meter, Tab(self._moment.writes), journal.notice)
@@ -159,7 +160,7 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
     def _deal_with_survivors(self, survivors: list[Verdict], snapshot: Snapshot) -> None:
         if self._survivors.issuperset(verdict.process.key for verdict in survivors):
             return
-        from gpuleash.end import drain
+        from gpuleash.kill import drain
 
         self._survivors.update(verdict.process.key for verdict in survivors)
         self._events.survivors(survivors)
@@ -198,14 +199,14 @@ class Attendant(contextlib.AbstractContextManager["Attendant"]):
             gpus = [] if self._waited_for or self._ledger.outcomes else self._meter.read(HEALTH_NVML_SECONDS)
             stock.take(*self._first, survivors, observer.scan.denied, gpus, self._claims, self._journal)
             if snapshot.settings.mode == "enforce" and snapshot.settings.drain and not self._moment.dry_run:
-                from gpuleash.end import drain
+                from gpuleash.kill import drain
 
                 drain.resume(snapshot, self._survey.inquiry.controller, self._journal)
         self._meter.close()
         self._journal.publish()
         self._tidy(snapshot)
         if kind.strangers and self._moment.writes:
-            state.remove_drafts()
+            records.remove_drafts()
         entries = self._events.entries
         outcomes = self._ledger.outcomes_of({key: e["job"] for key, e in entries.items() if e["action"] == END})
         for key, entry in entries.items():

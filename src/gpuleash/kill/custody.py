@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuleash.hooks.table import ITS_STEP, Moment
 from gpuleash.model import END, SEEN, SHARED, SPARE, UNSHARED, Snapshot, Verdict
-from gpuleash.moments import ITS_STEP, Moment
 from gpuleash.node.claims import LOGGED, Claims
 
 IN_USE = ("has-client", "on-jobs-gpu", "runs-for-job", "shared-terminal")

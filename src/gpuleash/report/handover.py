@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from gpuleash.model import END, Claim, Key
-from gpuleash.node import proc, state
-from gpuleash.output.log import Journal
-from gpuleash.output.words import ENDED, FINISHED
+from gpuleash.node import proc, records
+from gpuleash.report.log import Log
+from gpuleash.report.words import ENDED, FINISHED
 
 FACTS = ("reason", "job", "array", "step", "uid", "user", "name", "program", "mode")  # As in a verdict's event.
 
@@ -26,10 +26,10 @@ def begin(facts: Mapping[str, object], since: float, now: float) -> Leak:
 
 
 def owners() -> set[int]:
-    return {int(name, 16) for name in state.names("leaks")}
+    return {int(name, 16) for name in records.names("leaks")}
 
 
-def outcomes(jobs: Collection[int | None], journal: Journal) -> dict[Key, str]:
+def outcomes(jobs: Collection[int | None], journal: Log) -> dict[Key, str]:
     """What the log says has become of the jobs' processes that have gone."""
     found: dict[Key, str] = {}
     for event in (event for job in jobs for event in journal.recall(job, "leak")):
@@ -39,7 +39,7 @@ def outcomes(jobs: Collection[int | None], journal: Journal) -> dict[Key, str]:
     return found
 
 
-def receive(owner: int, gone: Mapping[Key, Claim], journal: Journal) -> Leak | None:
+def receive(owner: int, gone: Mapping[Key, Claim], journal: Log) -> Leak | None:
     """With no record, the verdict on one of the owner's processes that have `gone` describes the leak."""
     if leak := _read(owner):
         return leak
@@ -53,22 +53,22 @@ def receive(owner: int, gone: Mapping[Key, Claim], journal: Journal) -> Leak | N
 
 def write(owner: int, leak: Leak) -> None:
     try:
-        state.write_fields(_path(owner), space=proc.space(), facts=json.dumps(leak))
+        records.write_fields(_path(owner), space=proc.space(), facts=json.dumps(leak))
     except OSError:
         if not os.path.lexists(_path(owner)):  # Even an empty record has the next sweep look at the claims.
-            state.touch(_path(owner))
+            records.touch(_path(owner))
 
 
 def remove(owner: int) -> None:
-    state.remove(_path(owner))
+    records.remove(_path(owner))
 
 
 def _read(owner: int) -> Leak | None:
-    with contextlib.suppress(OSError, state.BadRecord, KeyError, ValueError):
-        fields = state.read_fields(_path(owner))
+    with contextlib.suppress(OSError, records.BadRecord, KeyError, ValueError):
+        fields = records.read_fields(_path(owner))
         return dict(json.loads(fields["facts"])) if fields["space"] == proc.space() else None
     return None
 
 
 def _path(owner: int) -> str:
-    return f"{state.ROOT}/leaks/{owner:x}"
+    return f"{records.ROOT}/leaks/{owner:x}"

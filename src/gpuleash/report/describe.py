@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuleash.model import Snapshot, Verdict, gpu_numbers
 from gpuleash.node import deadline, proc
-from gpuleash.output.words import REASONS
+from gpuleash.report.words import REASONS
 from gpuleash.text import decode
 
 SECONDS = 1.0  # A command line can block on a wedged process, and a user's name on the directory service.

@@ -6,16 +6,16 @@ import gc
 import time
 
 from gpuleash import rule
-from gpuleash.attendant import Attendant, Result
-from gpuleash.end import custody
-from gpuleash.end.loop import Ending
+from gpuleash.hooks.attendant import Attendant, Result
+from gpuleash.kill import custody
+from gpuleash.kill.loop import Ending
 from gpuleash.model import END, Snapshot, Verdict
 from gpuleash.node import proc
 from gpuleash.node.deadline import Caller
-from gpuleash.observe.observer import Observer
-from gpuleash.observe.survey import Survey
-from gpuleash.output.log import Journal
+from gpuleash.report.log import Log
 from gpuleash.rule.finished import Order
+from gpuleash.scan.observer import Observer
+from gpuleash.scan.survey import Survey
 
 TURN_SECONDS = 50.0  # The deadline for one look and all that follows from it.
 SPARE_SECONDS = 60.0  # A hook keeps its caller for at most GraceSeconds + KillWaitSeconds + this.
@@ -26,7 +26,7 @@ class Sweep:
     def __init__(self, observer: Observer, caller: Caller) -> None:
         moment = observer.known.moment
         self._caller, self._moment = caller, moment
-        self.journal = Journal(observer.known.settings, moment.node, moment.kind.name, moment.writes)
+        self.journal = Log(observer.known.settings, moment.node, moment.kind.name, moment.writes)
         self.survey = Survey(observer, self.journal.notice)
         self._ending = Ending(self.survey.claims)
 

@@ -8,9 +8,9 @@ import select
 import time
 from collections.abc import Callable
 
+from gpuleash.hooks.table import Moment
 from gpuleash.model import TASK_BITS
-from gpuleash.moments import Moment
-from gpuleash.node import proc, state
+from gpuleash.node import proc, records
 
 POLL_SECONDS = 0.1
 MOST_CPU_SHARE = 0.003  # Beside thousands of orphans, it looks less often.
@@ -18,7 +18,7 @@ AGAIN_SECONDS = 30.0  # A worker that was still busy may have become a dead end.
 
 
 def watch(moment: Moment, sweep: Callable[[Moment], object]) -> None:
-    step = state.load(only_job=moment.job).steps.get(moment.step or 0)
+    step = records.load(only_job=moment.job).steps.get(moment.step or 0)
     if not step or not (stepd := proc.process(step.stepd[0])):
         return
     closed = select.poll()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gpuleash.model import Process, Running, Snapshot
 from gpuleash.node import proc
 from gpuleash.node.examine import Examiner
-from gpuleash.observe.scan import stepd_above
+from gpuleash.scan.scan import stepd_above
 
 FRESH_SECONDS = 1.0  # How long a search through the whole node is believed.
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuleash import settings
-from gpuleash.node import deadline, state, trust
-from gpuleash.output import pipe
+from gpuleash.node import deadline, records, settings_file, trust
+from gpuleash.report import pipe
 from gpuleash.settings import Settings
 from gpuleash.text import printable
 
@@ -35,7 +35,7 @@ PRIORITIES = {
 Event = dict[str, Any]
 
 
-class Journal:
+class Log:
     """Without `writes`, events are only kept, for the caller to print."""
 
     def __init__(self, chosen: Settings, node: str, moment: str, writes: bool = True) -> None:
@@ -76,7 +76,7 @@ class Journal:
             and (path := self._settings.metrics_file)
             and self._published != (len(self.events), self.gauges)
         ):
-            from gpuleash.output import metrics
+            from gpuleash.report import metrics
 
             new = self.events[self._published[0] if self._published else 0 :]
             self._published = len(self.events), dict(self.gauges)
@@ -106,11 +106,11 @@ class Journal:
 def complain(message: str) -> None:
     """For a hook that cannot sweep."""
     try:
-        chosen = settings.load()
+        chosen = settings_file.load()
     except settings.SettingsError as error:
         chosen = Settings(mode="off", log_file=error.log_file or Settings.log_file)
     moment = os.environ.get("SLURM_SCRIPT_CONTEXT", "").removeprefix("gpuleash:").removesuffix("_slurmd")
-    journal = Journal(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, moment)
+    journal = Log(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, moment)
     journal.notice(message)
     journal.publish()
 
@@ -173,7 +173,9 @@ def _turn(inode: int) -> Iterator[None]:
     """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # Without /run, the events matter more.
-            lock = os.open(f"{state.directory(create=True)}/log.lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            lock = os.open(
+                f"{records.directory(create=True)}/log.lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600
+            )
             held.callback(os.close, lock)
             fcntl.lockf(lock, fcntl.LOCK_EX, 1, inode % (1 << 31))
         yield

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from gpuleash.end.loop import Sent
+from gpuleash.kill.loop import Sent
 from gpuleash.model import CANNOT_SEE, END, Key, Snapshot, Verdict, gpu_numbers
 from gpuleash.node.claims import Claims
 from gpuleash.node.gpus import label
-from gpuleash.output.describe import Entry, describe
-from gpuleash.output.log import Journal
-from gpuleash.output.words import owner_name
+from gpuleash.report.describe import Entry, describe
+from gpuleash.report.log import Log
+from gpuleash.report.words import owner_name
 from gpuleash.text import processes
 
 MOST_VERDICTS = 20000  # Per sweep. A fork loop must not fill the disk.
@@ -21,7 +21,7 @@ NOTICED_SECONDS = 1.0  # A shorter wait is not worth a word.
 class Events:
     """With `keep`, the verdicts also stay in `entries`, for a person who ran the sweep."""
 
-    def __init__(self, claims: Claims, journal: Journal, keep: bool) -> None:
+    def __init__(self, claims: Claims, journal: Log, keep: bool) -> None:
         self._claims, self._journal, self._keep = claims, journal, keep
         self._noted: set[tuple[Key, str, bool]] = set()
         self._pending: list[tuple[Verdict, bool]] = []

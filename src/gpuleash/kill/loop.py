@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Sequence
 
-from gpuleash.end import signals
+from gpuleash.kill.signal import send
 from gpuleash.model import END, KILL, RELAYED, TERM, WORKED, Key, Snapshot, Verdict
 from gpuleash.node.claims import Claims
 from gpuleash.rule import finished
@@ -24,7 +24,7 @@ Sent = dict[signal.Signals, list[Verdict]]
 class Ending:
     """Call `plan` and then `signal` for each look, until `is_over`."""
 
-    def __init__(self, claims: Claims, send: Callable[..., bool] = signals.send) -> None:
+    def __init__(self, claims: Claims, send: Callable[..., bool] = send) -> None:
         self._claims, self._send = claims, send
         self._clocks = finished.Clocks()
         self._last_needed: float | None = None

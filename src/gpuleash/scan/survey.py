@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from gpuleash import settings
 from gpuleash.model import Process, Snapshot
-from gpuleash.node import proc, slurmconf, state
+from gpuleash.node import proc, records, settings_file, slurmconf
 from gpuleash.node.claims import HELPER, Claims
 from gpuleash.node.meter import Meter
-from gpuleash.observe.exempt import Exemptions
-from gpuleash.observe.inquiry import Inquiry
-from gpuleash.observe.observer import Observer
-from gpuleash.observe.running import RunningWork
+from gpuleash.scan.exempt import Exemptions
+from gpuleash.scan.inquiry import Inquiry
+from gpuleash.scan.observer import Observer
+from gpuleash.scan.running import RunningWork
 
 
 class Survey:
@@ -22,8 +22,8 @@ class Survey:
 
     def __init__(self, observer: Observer, notice: Callable[[str], None]) -> None:
         self.observer, self._notice = observer, notice
-        known, records = observer.known, state.load()
-        site = slurmconf.site(slurmconf.locate(records.slurm_conf), known.moment.node)
+        known, recorded = observer.known, records.load()
+        site = slurmconf.site(slurmconf.locate(recorded.slurm_conf), known.moment.node)
         moment = known.moment.but(cluster=known.moment.cluster or site.cluster)
         observer.known = known.but(site=site, moment=moment)
         self.claims = Claims(shared=moment.writes)
@@ -60,11 +60,11 @@ class Survey:
         return snapshot.but(running=self._running.jobs(snapshot), **self._exemptions.facts(snapshot))
 
     def _read_settings(self) -> None:
-        known, stamp = self.observer.known, state.settings_stamp()
+        known, stamp = self.observer.known, settings_file.stamp()
         if stamp == self._stamp:
             return
         try:
-            chosen = settings.load(node=known.moment.node, least_grace=known.site.kill_wait)
+            chosen = settings_file.load(node=known.moment.node, least_grace=known.site.kill_wait)
         except settings.SettingsError as error:
             chosen = known.settings  # Whoever started this has dealt with a file that was bad from the start.
             if self._stamp or known.moment.kind.ends:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
-from gpuleash import moments, settings
-from gpuleash.end import tidy
+from gpuleash import settings
+from gpuleash.hooks import table as moments
+from gpuleash.hooks.table import Kind, Moment
+from gpuleash.kill import tidy
 from gpuleash.model import Job, Records
-from gpuleash.moments import Kind, Moment
-from gpuleash.node import deadline, proc, state
+from gpuleash.node import deadline, proc, records, settings_file, shim_settings
 from gpuleash.node.deadline import Caller
-from gpuleash.observe.observer import Observer
+from gpuleash.scan.observer import Observer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def main(script: str, arguments: list[str]) -> int:
         _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
     if kind.watches_ranks:
-        from gpuleash import rank_watch
+        from gpuleash.hooks import rank_watch
 
         rank_watch.watch(_moment(kind), lambda moment: _supervised(script, lambda caller: _run(moment, caller)))
         return 0
@@ -62,7 +63,7 @@ def _silence(*fds: int) -> None:
 
 def _moment(kind: Kind) -> Moment:
     env = os.environ
-    node = env.get("SLURMD_NODENAME") or state.load().node or os.uname().nodename.partition(".")[0]
+    node = env.get("SLURMD_NODENAME") or records.load().node or os.uname().nodename.partition(".")[0]
     moment = Moment(kind=kind, job=int(env["SLURM_JOB_ID"]), node=node, cluster=env.get("SLURM_CLUSTER_NAME"))
     if "GPULEASH_STEP" not in env:
         return moment.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
@@ -72,17 +73,17 @@ def _moment(kind: Kind) -> Moment:
 
 
 def _run(moment: Moment, caller: Caller) -> int:
-    kind, stamp, understood = moment.kind, state.settings_stamp(), True
+    kind, stamp, understood = moment.kind, settings_file.stamp(), True
     by_slurmd = kind.opens_job or kind.closes_job
     if by_slurmd:
-        state.note_run(kind.name)
+        records.note_run(kind.name)
     try:
-        chosen = settings.load(node=moment.node)
+        chosen = settings_file.load(node=moment.node)
     except settings.SettingsError as error:
         # The shim goes on marking, so that what leaks meanwhile is ended with its job once the file is mended.
         chosen, understood = settings.Settings(mode="audit"), False
         _complain(f"{error}. Nothing is ended until this is fixed")
-    _write(state.write_for_shim, stamp, chosen)
+    _write(shim_settings.write, stamp, chosen)
     if chosen.is_off or kind.seeks == moments.NOTHING:
         return 0
     told = _note_job(moment) if by_slurmd else None
@@ -90,15 +91,15 @@ def _run(moment: Moment, caller: Caller) -> int:
     snapshot = observer.look()
     clean = observer.is_clean(snapshot)
     if told and kind.closes_job and (not clean or any(p.job == told.job or p.mark for p in snapshot.suspects.values())):
-        _write(state.write_job, told)
+        _write(records.write_job, told)
     if by_slurmd:
         _note_quiet(clean and understood and bool(snapshot.records.gres) and not chosen.partitions)
-    to_greet = kind.precedes_work and kind.tells and os.path.lexists(state.busy_path(moment.job))
+    to_greet = kind.precedes_work and kind.tells and os.path.lexists(records.busy_path(moment.job))
     needs_metrics = by_slurmd and chosen.metrics_file and not os.path.lexists(chosen.metrics_file)
     if not understood or (clean and not (to_greet or needs_metrics)):
         tidy.tidy(snapshot, observer.sought, snapshot.settled and not observer.scan.denied)
         return 0
-    from gpuleash import sweep
+    from gpuleash.hooks import sweep
 
     # Two jobs that share a daemon may end together. Each looks again after its record is written, so one sees both.
     sweep.Sweep(observer, caller).run(None if by_slurmd else snapshot)
@@ -107,44 +108,44 @@ def _run(moment: Moment, caller: Caller) -> int:
 
 def _note_job(moment: Moment) -> Job:
     """What slurmd has just said of the job. A Prolog's word is recorded here, and an Epilog's if it is needed."""
-    env, records = os.environ, state.load(only_job=moment.job)
-    if records.gres is None:
-        _note_node(moment, records)
-    job = records.job(moment.job, moment.node) or Job(job=moment.job or 0, node=moment.node)
+    env, recorded = os.environ, records.load(only_job=moment.job)
+    if recorded.gres is None:
+        _note_node(moment, recorded)
+    job = recorded.job(moment.job, moment.node) or Job(job=moment.job or 0, node=moment.node)
     job = job.but(uid=int(env["SLURM_JOB_UID"]) if "SLURM_JOB_UID" in env else job.uid)
     job = job.but(gpus=moment.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
     if moment.kind.closes_job:
         this_run = (
             job.began or 0,
-            *(step.born for step in records.steps.values()),
+            *(step.born for step in recorded.steps.values()),
         )  # It may have had no Prolog.
         return job.but(ended=moment.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=moment.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
-    _write(state.write_job, job)
+    _write(records.write_job, job)
     return job
 
 
-def _note_node(moment: Moment, records: Records) -> None:
+def _note_node(moment: Moment, recorded: Records) -> None:
     """Once a boot."""
     from gpuleash.node import slurmconf
 
     conf = os.environ.get("SLURM_CONF", "")
-    first_hook = moment.time if records.first_hook is None else records.first_hook
-    _write(state.write_node, first_hook, moment.node, conf, slurmconf.site(slurmconf.locate(conf), moment.node).gres)
+    first_hook = moment.time if recorded.first_hook is None else recorded.first_hook
+    _write(records.write_node, first_hook, moment.node, conf, slurmconf.site(slurmconf.locate(conf), moment.node).gres)
 
 
 def _note_quiet(quiet: bool) -> None:
     if not quiet:
-        state.remove(state.QUIET)
-    elif not os.path.lexists(state.QUIET):
-        state.touch(state.QUIET)
+        records.remove(records.QUIET)
+    elif not os.path.lexists(records.QUIET):
+        records.touch(records.QUIET)
 
 
 def _write(write: Callable[..., None], *arguments: object) -> None:
     try:
         write(*arguments)
     except OSError as error:
-        _complain(f"cannot write under {state.ROOT}, so new steps may get no mark: {error}")
+        _complain(f"cannot write under {records.ROOT}, so new steps may get no mark: {error}")
 
 
 def _complain(message: str) -> None:
@@ -153,7 +154,7 @@ def _complain(message: str) -> None:
     def write(caller: Caller) -> int:
         caller.allow(5)
         _silence(1, 2)
-        from gpuleash.output import log
+        from gpuleash.report import log
 
         log.complain(message)
         return 0

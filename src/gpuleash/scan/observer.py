@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from gpuleash import moments
+from gpuleash.hooks import table as moments
+from gpuleash.hooks.table import Moment
 from gpuleash.model import Job, Key, Process, Snapshot, Step, gpu_numbers, is_ordinary, slurm_indexes
-from gpuleash.moments import Moment
-from gpuleash.node import accounts, proc, state
-from gpuleash.observe.scan import Scan
+from gpuleash.node import accounts, proc, records
+from gpuleash.scan.scan import Scan
 from gpuleash.settings import Settings
 
 TYPE_CHECKING = False
@@ -33,29 +33,29 @@ class Observer:
 
     def read_records(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot, with the records as they are now."""
-        moment, records, told = snapshot.moment, state.load(), self._told
-        steps, jobs = dict(records.steps), dict(records.jobs)
+        moment, recorded, told = snapshot.moment, records.load(), self._told
+        steps, jobs = dict(recorded.steps), dict(recorded.jobs)
         if moment.kind.closes_step and (own := steps.get(moment.step or 0)) and own.ended is None:
             steps[own.id] = own.but(ended=moment.time)
-        if told and not ((recorded := records.job(told.job, told.node)) and (recorded.began or 0) > moment.time):
+        if told and not ((own_job := recorded.job(told.job, told.node)) and (own_job.began or 0) > moment.time):
             jobs[told.job] = (told, *(job for job in jobs.get(told.job, ()) if job.node != told.node))
-        for step in records.steps.values():  # On newer Slurm, the shim may find no name in a step's environment.
-            if not step.user and (job := records.job(step.job)) and job.uid == step.uid:
+        for step in recorded.steps.values():  # On newer Slurm, the shim may find no name in a step's environment.
+            if not step.user and (job := recorded.job(step.job)) and job.uid == step.uid:
                 steps[step.id] = steps[step.id].but(user=job.user)
         if moment.only_uid is not None and moment.kind.ends:  # Without root, only the controller's word ends a job.
             jobs = {job: tuple(record.but(ended=None) for record in each) for job, each in jobs.items()}
-        records = records.but(steps=steps, jobs=jobs)
+        recorded = recorded.but(steps=steps, jobs=jobs)
         hidden = moment.only_uid is not None and not os.access("/proc/1/stat", os.R_OK)  # hidepid=
 
         def is_live(step: Step) -> bool:
             if step.ended is not None or not (hidden or proc.is_alive(*step.stepd)):
                 return False
             # slurmstepd gives up on an unkillable step by removing its socket, which lets the Epilog run.
-            job = records.job(step.job, step.node)
+            job = recorded.job(step.job, step.node)
             had_epilog = job and job.ended and job.ended > step.born and moment.only_uid is None
             return not (had_epilog and step.socket and not os.path.lexists(step.socket))
 
-        return snapshot.but(records=records, live=frozenset(step.id for step in steps.values() if is_live(step)))
+        return snapshot.but(records=recorded, live=frozenset(step.id for step in steps.values() if is_live(step)))
 
     def look(self) -> Snapshot:
         """Records are read before /proc, so that whatever counts as over was over before the scan."""
@@ -107,7 +107,7 @@ class Observer:
         pids = [pid for step in others for pid in proc.children(step.stepd[0]) if proc.mark_of(pid)]
         for pid in pids:
             pids += proc.children(pid) if len(pids) < MOST_NEIGHBOURS else ()
-        known = [int(name.partition(".")[0]) for name in state.names("claims") if name.endswith(TRESPASS)]
+        known = [int(name.partition(".")[0]) for name in records.names("claims") if name.endswith(TRESPASS)]
         return known + pids[:MOST_NEIGHBOURS]
 
     def _examine(self, snapshot: Snapshot, everything: bool) -> dict[int, Process]:
@@ -127,7 +127,7 @@ class Observer:
         if not snapshot.settled or self.scan.denied or snapshot.records.problems:
             return False
         kind = snapshot.moment.kind
-        if kind.strangers and state.names("leaks"):
+        if kind.strangers and records.names("leaks"):
             return False
         for process in snapshot.suspects.values():
             step = snapshot.marked_step(process)

@@ -7,7 +7,6 @@ import os
 import stat
 import time
 
-from gpuleash import settings
 from gpuleash.model import Job, Records, Step
 from gpuleash.node import proc, trust
 
@@ -248,28 +247,6 @@ def touch(path: str) -> None:
 def busy_path(job: int | None) -> str:
     """While it exists, the shim has the job's steps wait for their GPUs."""
     return f"{ROOT}/busy/{job}"
-
-
-def settings_stamp() -> str:
-    """By this the shim notices a changed settings file without parsing it."""
-    try:
-        info = os.stat(settings.PATH)
-    except OSError:
-        return "none"
-    return f"{info.st_ino}.{info.st_size}.{info.st_ctime_ns}"
-
-
-def write_for_shim(stamp: str, chosen: settings.Settings) -> None:
-    """`mode` and `grace` are for older shims."""
-    wanted = {"settings": stamp, "mode": chosen.mode, "grace": str(int(chosen.grace_seconds * 1000))}
-    for partition, own in {"": chosen, **chosen.partitions}.items():
-        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {int(own.grace_seconds * 1000)}"
-    try:
-        if wanted.items() <= read_fields(f"{ROOT}/shim").items():
-            return
-    except (OSError, BadRecord):
-        pass
-    write_fields(f"{ROOT}/shim", **wanted)
 
 
 def note_run(script: str) -> None:

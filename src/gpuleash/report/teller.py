@@ -10,17 +10,17 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from gpuleash.end import custody
+from gpuleash.hooks.table import Moment
+from gpuleash.kill import custody
 from gpuleash.model import END, KILL, MARK, SPARE, Snapshot, Verdict, gpu_numbers, is_ordinary
-from gpuleash.moments import Moment
-from gpuleash.node import job_output, state
+from gpuleash.node import job_output, records
 from gpuleash.node.claims import Claims
 from gpuleash.node.gpus import label
-from gpuleash.observe.observer import TRESPASS
-from gpuleash.output.describe import user_name
-from gpuleash.output.events import NOTICED_SECONDS
-from gpuleash.output.words import owner_name
+from gpuleash.report.describe import user_name
+from gpuleash.report.events import NOTICED_SECONDS
+from gpuleash.report.words import owner_name
 from gpuleash.rule.finished import Order
+from gpuleash.scan.observer import TRESPASS
 from gpuleash.text import printable, processes
 
 TOLD, WARNED = "told", "warned"
@@ -80,7 +80,7 @@ class Teller:
         lines = waited if waited_for and seconds > NOTICED_SECONDS else ""
         if unfinished or lines or self._occupants(verdicts, snapshot):
             with contextlib.suppress(OSError):
-                state.write_fields(state.busy_path(self._moment.job), say=lines)
+                records.write_fields(records.busy_path(self._moment.job), say=lines)
 
     def at_release(self, orders: Sequence[Order], verdicts: Sequence[Verdict], snapshot: Snapshot) -> None:
         moment = self._moment
@@ -95,13 +95,13 @@ class Teller:
             self._has_stderr = False
 
     def _greet(self, verdicts: Sequence[Verdict], snapshot: Snapshot) -> None:
-        note = state.busy_path(self._moment.job)
+        note = records.busy_path(self._moment.job)
         try:
-            waited = state.read_fields(note)["say"]
-        except (OSError, state.BadRecord, KeyError):
+            waited = records.read_fields(note)["say"]
+        except (OSError, records.BadRecord, KeyError):
             return
         if self._own_gpus(snapshot) != frozenset():  # A step with no GPU leaves the note for one that has.
-            state.remove(note)
+            records.remove(note)
             for line in filter(None, [waited, *self._occupants(verdicts, snapshot)]):
                 _print(line)
 

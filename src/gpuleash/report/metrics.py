@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuleash.model import gpu_numbers
-from gpuleash.node import state, trust
+from gpuleash.node import records, trust
 
 MOST_BYTES = 1 << 20
 OPENING = "# HELP gpuleash_"
@@ -47,7 +47,7 @@ def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, 
     gpus = (f'gpuleash_reclaimed_bytes_total{{gpu="{gpu}"}}' for gpu in gpu_numbers(set(os.listdir("/dev"))))
     zeros = dict.fromkeys([*ZEROS, *gpus], 0)
     # Only root can open the lock, so no user can hold it.
-    lock = os.open(f"{state.directory(create=True)}/metrics.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    lock = os.open(f"{records.directory(create=True)}/metrics.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         series = zeros | _stored(path)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from gpuleash.end import custody
-from gpuleash.end.verify import Release
+from gpuleash.hooks.table import Moment
+from gpuleash.kill import custody
 from gpuleash.model import LONG_AGO, TERM, Claim, Key, Snapshot, Verdict, gpu_numbers
-from gpuleash.moments import Moment
 from gpuleash.node import proc
 from gpuleash.node.claims import LOGGED, Claims
 from gpuleash.node.gpus import label
 from gpuleash.node.meter import may_pin
-from gpuleash.output import handover
-from gpuleash.output.describe import clean, user_name
-from gpuleash.output.handover import Leak
-from gpuleash.output.log import Journal
-from gpuleash.output.words import ENDED, FINISHED, LEFT, VERBS, WOULD_END, owner_name
+from gpuleash.report import handover
+from gpuleash.report.describe import clean, user_name
+from gpuleash.report.handover import Leak
+from gpuleash.report.log import Log
+from gpuleash.report.release import Release
+from gpuleash.report.words import ENDED, FINISHED, LEFT, VERBS, WOULD_END, owner_name
 from gpuleash.rule import waits
 from gpuleash.text import processes
 
@@ -26,7 +26,7 @@ Releases = Callable[[int, bool], list[Release]]  # For an owner, and whether its
 
 
 class Ledger:
-    def __init__(self, claims: Claims, journal: Journal, moment: Moment) -> None:
+    def __init__(self, claims: Claims, journal: Log, moment: Moment) -> None:
         self._claims, self._journal, self._moment = claims, journal, moment
         self._leaks: dict[int, Leak] = {}
         self._present: dict[Key, Verdict] = {}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuleash.model import DESCENT, KILL, MARK, Snapshot, Verdict
 from gpuleash.node.gpus import label
 from gpuleash.node.slurm import Controller, ControllerError
-from gpuleash.output.log import Journal
+from gpuleash.report.log import Log
 
 PREFIX = "gpuleash:"
 OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
@@ -20,7 +20,7 @@ def grounds(survivors: Sequence[Verdict]) -> list[Verdict]:
     return [verdict for verdict in holders if verdict.evidence in (DESCENT, MARK) and verdict.settings.drain]
 
 
-def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journal: Journal) -> None:
+def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journal: Log) -> None:
     first = survivors[0]
     # The reason has no word of a user's.
     reason = f"{PREFIX} pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.stake)}"
@@ -37,7 +37,7 @@ def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journ
         journal.notice(f"cannot drain {node}, and the next `gpuleash health` will try again: {error}")
 
 
-def resume(snapshot: Snapshot, controller: Controller, journal: Journal) -> None:
+def resume(snapshot: Snapshot, controller: Controller, journal: Log) -> None:
     node, suspects = snapshot.moment.node, snapshot.suspects
     killed = [(process, claim) for process in suspects.values() if (claim := snapshot.claim(process, KILL))]
     if not snapshot.settled or any(process.devices or claim.devices for process, claim in killed):

@@ -1,1 +1,0 @@
-"""The loop that sends signals, the proof of release, and drains."""

@@ -1,1 +1,0 @@
-"""From the adapters to a snapshot. It changes nothing."""

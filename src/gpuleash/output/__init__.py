@@ -1,1 +1,0 @@
-"""Events, the log, metrics and words for people."""
