@@ -5,13 +5,67 @@ from __future__ import annotations
 import os
 import stat
 
-from gpuleash.node import trust
+from gpuleash.node import records, trust
 from gpuleash.settings import MOST_BYTES, PATH, Settings, SettingsError, parse
 
+NAME = "gpuleash.conf"
+UNDER_PREFIX = f"etc/{NAME}"
+DEFAULT_PREFIX = "/usr/local"
+# The second is where a configless slurmd keeps its copy.
+SLURM_DIRECTORIES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 
-def path() -> str:
+
+def candidates(slurm_conf: str | None = None, prefix: str | None = None) -> list[str]:
+    """Where the settings file may be, in order: in /etc/slurm, beside slurm.conf, and under the hooks' prefix."""
+    slurm_conf = slurm_conf or _slurm_conf()
+    beside = os.path.join(os.path.dirname(slurm_conf), NAME)
+    return list(dict.fromkeys([PATH, beside, os.path.join(prefix or _prefix(slurm_conf), UNDER_PREFIX)]))
+
+
+def path(slurm_conf: str | None = None, prefix: str | None = None) -> str:
     """The settings file in force, or where one would be looked for first."""
-    return PATH
+    return PATH if exists(PATH) else next(filter(exists, candidates(slurm_conf, prefix)), PATH)
+
+
+def exists(place: str) -> bool:
+    """A file that cannot be reached counts, so that it gives an error and not the next file's settings."""
+    try:
+        os.lstat(place)
+    except OSError as error:
+        return not isinstance(error, (FileNotFoundError, NotADirectoryError))
+    return True
+
+
+def _slurm_conf() -> str:
+    """slurmd names its slurm.conf to the hooks. A command follows the hooks before its caller's environment."""
+    named = os.environ.get("SLURM_CONF", "")
+    if named and "SLURM_SCRIPT_CONTEXT" in os.environ and os.geteuid() == 0:
+        return named
+    if recorded := _recorded_slurm_conf():
+        return recorded
+    if named.startswith("/") and os.path.isfile(named) and not trust.weak_point(named):
+        return named
+    usual = [f"{directory}/slurm.conf" for directory in SLURM_DIRECTORIES]
+    return next(filter(os.path.isfile, usual), usual[0])
+
+
+def _recorded_slurm_conf() -> str:
+    try:
+        return records.read_fields(f"{records.directory()}/node").get("slurm_conf", "")
+    except (OSError, records.BadRecord):
+        return ""
+
+
+def _prefix(slurm_conf: str) -> str:
+    """The hooks run a copy under PREFIX/lib/gpuleash. A command may be anywhere, so it asks Slurm's files."""
+    above, installed, below = __file__.rpartition("/lib/gpuleash/")
+    installed_here = bool(installed) and below.count("/") == 3  # COPY/gpuleash/node/settings_file.py
+    own = (above or "/") if installed_here else DEFAULT_PREFIX
+    if installed_here and not below.startswith("python/"):
+        return own
+    from gpuleash.node import hooks_prefix
+
+    return hooks_prefix.find(slurm_conf) or own
 
 
 def load(place: str | None = None, node: str = "", least_grace: float = 30.0) -> Settings:
@@ -36,10 +90,10 @@ def load(place: str | None = None, node: str = "", least_grace: float = 30.0) ->
     return parse(raw, place, node, least_grace)
 
 
-def stamp() -> str:
+def stamp(place: str | None = None) -> str:
     """By this the shim notices a changed settings file without parsing it."""
     try:
-        info = os.stat(path())
+        info = os.stat(place or path())
     except OSError:
         return "none"
     return f"{info.st_ino}.{info.st_size}.{info.st_ctime_ns}"
