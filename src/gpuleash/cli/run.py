@@ -17,13 +17,13 @@ import os
 import signal
 
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, Refusal
-from gpuleash.leash import foreground
+from gpuleash.leash import foreground, forks, kernel
 from gpuleash.leash.channel import check_seconds, choose_waits, say
 from gpuleash.settings import Settings
 from gpuleash.text import decode, printable
 
 EXAMPLES = """\
-  gpuleash run -- torchrun --nproc-per-node 4 train.py
+  gpuleash run --close-gpu-in-forks -- torchrun --nproc-per-node 4 --max-restarts 3 train.py
   gpuleash run --grace 120 -- ./train.sh
   for try in 1 2 3; do gpuleash run -- python train.py && break; done
 """
@@ -32,7 +32,8 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--grace SECONDS] [--kill-wait SECONDS] -- COMMAND [ARGUMENT ...]"
+    options = "[-h] [--grace SECONDS] [--kill-wait SECONDS] [--close-gpu-in-forks]"
+    parser.usage = f"%(prog)s {options} -- COMMAND [ARGUMENT ...]"
     grace = f"GraceSeconds, or Slurm's KillWait and at least {Settings.grace_seconds:g}"
     kill_wait = f"KillWaitSeconds, or {Settings.kill_wait_seconds:g}"
     for option, meaning, default in (
@@ -40,6 +41,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--kill-wait", "how long to wait for a GPU after SIGKILL", kill_wait),
     ):
         parser.add_argument(option, type=_seconds, metavar="SECONDS", help=f"{meaning} (default: the node's {default})")
+    parser.add_argument(
+        "--close-gpu-in-forks",
+        action="store_true",
+        help="make the forks of each Python give up its GPU, so that a dead rank's memory returns at once",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
 
 
@@ -48,8 +54,11 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
     program = printable(decode(command[0]))
+    environment = kernel.first_environment()
+    if args.close_gpu_in_forks:
+        environment = forks.for_every_python(environment)
     try:
-        outcome = foreground.run(command, *choose_waits(args.grace, args.kill_wait))
+        outcome = foreground.run(command, environment, *choose_waits(args.grace, args.kill_wait))
     except KeyboardInterrupt:  # Before the command began.
         foreground.die_of(signal.SIGINT)
         raise

@@ -20,10 +20,10 @@ class CannotExecute(OSError):
     """The exec of the command failed, and not something before it."""
 
 
-def run(command: list[bytes], grace: float, kill_wait: float) -> Outcome:
+def run(command: list[bytes], environment: dict[bytes, bytes], grace: float, kill_wait: float) -> Outcome:
     """It takes over this process's signals and children for good."""
     _await_predecessors(grace + kill_wait)
-    orders = Orders(command, kernel.first_environment(), kernel.block_signals(), os.getpid(), grace, kill_wait)
+    orders = Orders(command, environment, kernel.block_signals(), os.getpid(), grace, kill_wait)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
