@@ -68,15 +68,12 @@ class Controller:
         return found
 
     def gpus(self, job: int, node: str) -> str:
-        """Slurm's indexes of the job's GPUs on the node: `Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:3(IDX:0,2-3)`."""
+        """Slurm's indexes of the job's GPUs on the node, whole or shared, such as "0,2,3"."""
         try:
             shown = programs.run(["scontrol", "--details", "show", "job", str(job)], SECONDS, self._env)
         except programs.ProgramError as error:
             raise ControllerError(str(error)) from None
-        rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES=(.*)", shown, re.MULTILINE)
-        given = ",".join(gres for nodes, gres in rows if node in slurmconf.expand(nodes))
-        spans = re.findall(r"\bgpu[^(,]*\(IDX:([\d,-]+)\)", given)
-        return ",".join(index for span in spans for index in slurmconf.expand(f"[{span}]"))
+        return ",".join(map(str, gpus_shown(shown, node)))
 
     def node(self, node: str) -> NodeState:
         state, reason = self._ask("node", node)
@@ -108,6 +105,23 @@ class Controller:
         os.environ.clear()
         os.environ.update(self._env)
         return getattr(_Pyslurm(), request[0])(*request[1])
+
+
+def gpus_shown(shown: str, node: str) -> list[int]:
+    """The indexes in `Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:3(IDX:0,2-3),gpu:t4:1(IDX:5)`.
+
+    Shards and mps read `shard:2(IDX:1)` or, in newer Slurm, `shard:2(0/4,2/4)`: the job's share of each GPU.
+    """
+    rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S+ GRES=(.*)", shown, re.MULTILINE)
+    given = ",".join(gres for nodes, gres in rows if node in slurmconf.expand(nodes))
+    indexes: set[int] = set()
+    for detail in re.findall(r"(?:^|,)(?:gpu|shard|mps)(?::[^(,]*)?\(([^)]*)\)", given):
+        if spans := re.fullmatch(r"IDX:(\d[\d,-]*)", detail):
+            indexes.update(map(int, slurmconf.expand(f"[{spans[1]}]")))
+        else:
+            shares = re.findall(r"(\d+)/\d+", detail)
+            indexes.update(index for index, share in enumerate(shares) if int(share))
+    return sorted(indexes)
 
 
 def _answer(row: JobRow, asked: float) -> JobAnswer:

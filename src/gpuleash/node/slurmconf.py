@@ -84,44 +84,104 @@ def expand(names: str) -> list[str]:
     return expanded
 
 
-def gpu_minors(path: str | None, node: str) -> list[int] | None:
-    """For each of Slurm's GPU indexes, the N of its /dev/nvidiaN. None where gres.conf does not settle that."""
-    if path is None:
-        return None
-    files = []
+def _beside(conf: str, name: str) -> list[Line]:
+    """The lines of gres.conf or cgroup.conf, which Slurm can do without."""
     try:
-        for line in lines(os.path.join(os.path.dirname(path), "gres.conf")):
-            pairs = line.pairs
-            if node not in expand(pairs.get("nodename", node)):
-                continue
-            if pairs.get("autodetect", "off").lower() != "off" or "multiplefiles" in pairs:
-                return None
-            if pairs.get("name", "").lower() == "gpu":
-                files += expand(pairs.get("file", ""))
-        minors = [int(file.removeprefix("/dev/nvidia")) for file in files]
-    except (OSError, ValueError):
+        return list(lines(os.path.join(os.path.dirname(conf), name)))
+    except FileNotFoundError:
+        return []
+
+
+def files(conf: str, node: str) -> list[str]:
+    """The files that change when the node's GPUs are configured anew. slurmd writes its pid file at each start."""
+    main = list(lines(conf))
+    included = [line.path for line in (*main, *_beside(conf, "gres.conf"), *_beside(conf, "cgroup.conf"))]
+    optional = [os.path.join(os.path.dirname(conf), name) for name in ("gres.conf", "cgroup.conf")]
+    pid_file = _last(main, "slurmdpidfile") or "/var/run/slurmd.pid"
+    return sorted({conf, *included, *optional, pid_file.replace("%n", node)})
+
+
+def _last(among: list[Line], key: str) -> str:
+    return next((line.pairs[key] for line in reversed(among) if key in line.pairs), "")
+
+
+def constrains_devices(conf: str) -> bool:
+    """Whether a device cgroup holds each job to its GPUs' files."""
+    asked = _last(_beside(conf, "cgroup.conf"), "constraindevices").lower() in ("yes", "true", "up", "1")
+    return asked and "cgroup" in _last(list(lines(conf)), "taskplugin").lower()
+
+
+def gres_lines(conf: str, node: str) -> list[dict[str, str]]:
+    """The settings of each line of gres.conf that applies to the node."""
+    every = (line.pairs for line in _beside(conf, "gres.conf"))
+    return [pairs for pairs in every if "nodename" not in pairs or node in expand(pairs["nodename"])]
+
+
+def autodetects(gres: list[dict[str, str]]) -> bool:
+    """A node's own AutoDetect overrides the one for all nodes."""
+    choices = sorted((line for line in gres if "autodetect" in line), key=lambda line: "nodename" in line)
+    return bool(choices) and choices[-1]["autodetect"].lower() != "off"
+
+
+def _gpu_lines(gres: list[dict[str, str]]) -> list[dict[str, str]]:
+    return [line for line in gres if line.get("name", "").lower() == "gpu"]
+
+
+def gpu_minors(gres: list[dict[str, str]]) -> tuple[int, ...] | None:
+    """The N of each /dev/nvidiaN that gres.conf lists as a GPU. None where that does not settle Slurm's list."""
+    gpus = _gpu_lines(gres)
+    if autodetects(gres) or any("multiplefiles" in line for line in gpus):
         return None
-    # Slurm's releases differ on whether they sort the files.
-    return minors if minors and minors == sorted(minors) else None
+    numbers = [file.removeprefix("/dev/nvidia") for line in gpus for file in expand(line.get("file", ""))]
+    if not numbers or not all(number.isdecimal() for number in numbers):
+        return None
+    minors = tuple(map(int, numbers))
+    return minors if list(minors) == sorted(minors) else None  # Slurm's releases differ on whether they sort them.
+
+
+def _configured_gres(main: list[Line], node: str) -> str | None:
+    """The node's `Gres=` in slurm.conf, or None for a dynamic node, which has no line there."""
+    default = ""
+    for pairs in (line.pairs for line in main):
+        names = pairs.get("nodename", "")
+        if names.upper() == "DEFAULT":
+            default = pairs.get("gres", default)
+        elif node in expand(names):
+            return pairs.get("gres", default)
+    return None
+
+
+def _has_several_types(configured: str | None, gres: list[dict[str, str]]) -> bool:
+    """Whether the node may have GPUs of two types, as in `Gres=gpu:a100:2,gpu:1g.10gb:7`."""
+    if configured is None and autodetects(gres):
+        return True
+    entries = [entry for entry in (configured or "").lower().split(",") if entry.startswith("gpu:")]
+    return len(entries) > 1 or len({line.get("type", "").lower() for line in _gpu_lines(gres)}) > 1
 
 
 def site(path: str | None, node: str) -> Site:
     """What cannot be read stays at Slurm's default."""
-    values: dict[str, list[str]] = {}
-    with contextlib.suppress(OSError):
-        values = read(path) if path else {}
-
-    def last(key: str) -> str:
-        return values.get(key, [""])[-1].lower()
+    main: list[Line] = []
+    minors, several_types = None, False
+    with contextlib.suppress(OSError, ValueError):
+        if path:
+            main = list(lines(path))
+            gres = gres_lines(path, node)
+            minors, several_types = gpu_minors(gres), _has_several_types(_configured_gres(main, node), gres)
+    values = {key: value.lower() for line in main for key, value in line.pairs.items()}
 
     def seconds(key: str, default: float) -> float:
-        return float(last(key)) if last(key).isdecimal() and int(last(key)) < 1 << 16 else default  # Slurm's 16 bits.
+        text = values.get(key, "")
+        return float(text) if text.isdecimal() and int(text) < 1 << 16 else default  # Slurm's 16 bits.
 
-    minors = gpu_minors(path, node)
     return Site(
-        conf=path, cluster=last("clustername") or None, kill_wait=seconds("killwait", Site.kill_wait),
-        gres="gpu" in last("grestypes").split(","), minors=tuple(minors) if minors else None,
-        cgroup=bool(values) and last("proctracktype") in ("", "proctrack/cgroup"),  # It is Slurm's default.
-        serial="serial" in last("prologflags"),
+        conf=path,
+        cluster=values.get("clustername") or None,
+        kill_wait=seconds("killwait", Site.kill_wait),
+        gres="gpu" in values.get("grestypes", "").split(","),
+        minors=minors,
+        several_types=several_types,
+        cgroup=bool(values) and values.get("proctracktype", "") in ("", "proctrack/cgroup"),  # It is Slurm's default.
+        serial="serial" in values.get("prologflags", ""),
         srun_patience=seconds("messagetimeout", 10) + seconds("batchstarttimeout", 10),
-    )  # fmt: skip
+    )
