@@ -6,11 +6,21 @@ from lab.cluster import Cluster
 from lab.node import Node
 from lab.product import Product
 
+SLOWEST_FIRST = ("tests/packaging/", "tests/cluster/test_soak", "tests/faults/", "tests/cluster/", "tests/")
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that starts last leaves the other workers idle."""
+
+    def place(item):
+        return next((rank for rank, start in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(start)), 0)
+
+    items.sort(key=place)
+
 
 @pytest.fixture(scope="session")
 def product():
-    with contextlib.closing(Product()) as built:
-        yield built
+    return Product.shared()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Real munged, slurmctld and slurmd from the distribution, on private nodes."""
 
+import functools
 import os
 import subprocess
 import tempfile
@@ -34,6 +35,7 @@ SLURM_CONF = {
 }
 
 
+@functools.cache
 def slurm_release():
     """Such as (22, 5)."""
     version = subprocess.check_output(["/usr/sbin/slurmd", "-V"], text=True).split()[-1]

@@ -11,6 +11,7 @@ import os
 import select
 import shutil
 import signal
+import stat
 import subprocess
 from pathlib import Path
 
@@ -23,23 +24,26 @@ GPUS = 4
 
 # Each stand-in is another name for a memory device. nvidia0 is /dev/zero, so that it can be mapped. Slurm
 # wants a different device number for each GPU.
+NULL, ZERO, FULL, RANDOM, URANDOM = (os.makedev(1, minor) for minor in (3, 5, 7, 8, 9))
+DEVICES = {
+    **{"null": NULL, "zero": ZERO, "full": FULL, "random": RANDOM, "urandom": URANDOM},
+    **{"tty": os.makedev(5, 0), "fuse": os.makedev(10, 229)},
+    **{"nvidia0": ZERO, "nvidia1": FULL, "nvidia2": RANDOM, "nvidia3": URANDOM},
+    **{"nvidiactl": NULL, "nvidia-uvm": NULL, "kfd": NULL},
+}
+LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 SETUP = r"""
 mount -t tmpfs -o mode=755 lab /run
 mount -t tmpfs -o mode=755 lab /var/log
 mount -t tmpfs -o mode=1777 lab /tmp
-mkdir /run/etc /run/etc/upper /run/etc/work
+mkdir -p /run/etc/upper /run/etc/work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work lab /run/etc ||
     cp -a /etc/. /run/etc
-for file in hosts resolv.conf; do rm -f /run/etc/$file; cat /etc/$file >/run/etc/$file || true; done
+rm -f /run/etc/hosts /run/etc/resolv.conf; cat /etc/resolv.conf >/run/etc/resolv.conf || true
 mount --bind /run/etc /etc
-mkdir -p /etc/slurm; mount -t tmpfs -o mode=755 lab /etc/slurm
+mount -t tmpfs -o X-mount.mkdir,mode=755 lab /etc/slurm
 mount -t tmpfs -o mode=755 lab /dev
-cd /dev
-for device in null:3 zero:5 full:7 random:8 urandom:9 nvidia0:5 nvidia1:7 nvidia2:8 nvidia3:9 nvidiactl:3 \
-    nvidia-uvm:3 kfd:3; do mknod -m 666 "${device%:*}" c 1 "${device#*:}"; done
-mknod -m 666 tty c 5 0; mknod -m 666 fuse c 10 229
-mkdir pts; mkdir -m 1777 shm; mount -t devpts -o newinstance,ptmxmode=666,mode=620,gid=5 lab pts
-ln -s pts/ptmx ptmx; ln -s /proc/self/fd fd; ln -s fd/0 stdin; ln -s fd/1 stdout; ln -s fd/2 stderr
+mount -t devpts -o X-mount.mkdir,newinstance,ptmxmode=666,mode=620,gid=5 lab /dev/pts
 echo "$NAME" >/proc/sys/kernel/hostname
 printf '127.0.0.1 localhost node1\n127.0.0.2 node2\n' >/etc/hosts
 for account in $ACCOUNTS; do
@@ -47,8 +51,7 @@ for account in $ACCOUNTS; do
     echo "${account%:*}:x:${account#*:}:" >>/etc/group
     echo "${account%:*}:*:19000::::::" >>/etc/shadow
 done
-ip link set lo up
-ip addr replace 127.0.0.2/8 dev lo  # With 127.0.0.1 alone, Slurm's name look-ups fail.
+ip -batch - <<<$'link set lo up\naddr replace 127.0.0.2/8 dev lo'  # With 127.0.0.1 alone, Slurm's name look-ups fail.
 cd /; echo ready; exec cat
 """
 
@@ -79,7 +82,18 @@ class Node:
             said += line
             if not line:
                 raise RuntimeError(f"cannot make a private node: {said}")
-        self.init = int(subprocess.check_output(["pgrep", "-P", str(self._unshare.pid)]))
+        self.init = int(Path(f"/proc/{self._unshare.pid}/task/{self._unshare.pid}/children").read_text())
+        self._fill_dev()
+
+    def _fill_dev(self):
+        dev = self.path("/dev")
+        for name, number in DEVICES.items():
+            os.mknod(dev / name, stat.S_IFCHR, number)
+            (dev / name).chmod(0o666)
+        for name, target in LINKS.items():
+            (dev / name).symlink_to(target)
+        (dev / "shm").mkdir()
+        (dev / "shm").chmod(0o1777)
 
     def _furnish(self):
         directory = shared_directory("gpuleash-lab-")

@@ -9,7 +9,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from lab import cache
+
 CHECKOUT = Path(__file__).resolve().parents[2]
+SOURCES = ("src", "spank_gpuleash", "prolog", "epilog", "pyproject.toml", "README.md", "LICENSE")
 
 
 def shared_directory(prefix):
@@ -29,14 +32,27 @@ def call(*command, **options):
 class Product:
     """The wheel, in a venv that borrows its dependencies from the running interpreter."""
 
-    def __init__(self):
-        self.directory = shared_directory("gpuleash-product-")
+    def __init__(self, directory=None):
+        """With no `directory` it is built afresh, and is the caller's to change and to close."""
+        self.directory = directory or shared_directory("gpuleash-product-")
         self.venv = self.directory / "venv"
         self.python, self.command = self.venv / "bin/python", self.venv / "bin/gpuleash"
-        call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", self.directory, cwd=CHECKOUT)
+        cache.build_once(self.venv, self._build)
         (self.wheel,) = self.directory.glob("*.whl")
+
+    @classmethod
+    def shared(cls):
+        """The one that every process and every run has, for as long as the sources stay the same."""
+        sources = [CHECKOUT / name for name in SOURCES]
+        return cls(
+            cache.directory_for("product", *sources, Path(__file__), sys.executable, call("/usr/sbin/slurmd", "-V"))
+        )
+
+    def _build(self):
+        call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", self.directory, cwd=CHECKOUT)
+        (wheel,) = self.directory.glob("*.whl")
         call(sys.executable, "-m", "venv", "--without-pip", self.venv)
-        call(sys.executable, "-m", "pip", "--python", self.python, "install", "--no-deps", "--no-index", self.wheel)
+        call(sys.executable, "-m", "pip", "--python", self.python, "install", "--no-deps", "--no-index", wheel)
         (site,) = self.venv.glob("lib/python*/site-packages")
         (site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
         (site / "borrowed.pth").chmod(0o644)
@@ -44,8 +60,9 @@ class Product:
     @functools.cached_property
     def prefix(self):
         """One `gpuleash install`, shared by all the clusters that do not change it. No warning may pass here."""
-        call(self.command, "install", "--prefix", self.directory / "prefix", env=os.environ | {"CFLAGS": "-Werror"})
-        return self.directory / "prefix"
+        prefix, strict = self.directory / "prefix", os.environ | {"CFLAGS": "-Werror"}
+        cache.build_once(prefix, lambda: call(self.command, "install", "--prefix", prefix, env=strict))
+        return prefix
 
     def close(self):
         shutil.rmtree(self.directory)
