@@ -1,4 +1,4 @@
-# Prometheus alert rules for gpuleash's MetricsFile. docs/monitoring.md lists the metrics.
+# Prometheus alert rules for gpuleash's MetricsFile. They assume that `gpuleash health` runs every five minutes.
 groups:
   - name: gpuleash
     rules:
@@ -8,8 +8,17 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A GPU holder on {{ $labels.instance }} outlives SIGKILL
+          summary: A process on {{ $labels.instance }} still has a GPU open after SIGKILL
           description: Run `gpuleash status` there, and look for Xid errors in dmesg. The node may need a reboot.
+
+      - alert: GpuleashLeftoverHoldsGpu
+        expr: gpuleash_leftover_holders > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: What a job left behind on {{ $labels.instance }} has had a GPU open for 30 minutes
+          description: "`gpuleash status` there says whose it is, and why it stays. Mode=audit and Mode=warn end nothing."
 
       - alert: GpuleashDrainedNode
         expr: increase(gpuleash_drains_total[30m]) > 0

@@ -6,6 +6,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'gpuleash_survivors{instance="a"}', values: 0x20 1x4 0x100}
+      - {series: 'gpuleash_leftover_holders{instance="a"}', values: 0x10 126x10 0x5 4x20 0x75}
       - {series: 'gpuleash_drains_total{instance="a"}', values: 3x60 0x60}
       - {series: 'gpuleash_unowned_holders{instance="a"}', values: 1x30 0x90}
       - {series: 'gpuleash_unreadable_processes{instance="a"}', values: 1x10 0x110}
@@ -37,8 +38,20 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
-              summary: A GPU holder on a outlives SIGKILL
+              summary: A process on a still has a GPU open after SIGKILL
               description: Run `gpuleash status` there, and look for Xid errors in dmesg. The node may need a reboot.
+
+  - name: a leak stands for hours after an audit logged it, and then goes
+    interval: 1m
+    input_series:
+      - {series: 'gpuleash_leftover_holders{instance="a"}', values: 0x4 5x240 0x20}
+      - {series: 'gpuleash_leaks_total{instance="a",outcome="would-end"}', values: 0x4 1x260}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4h
+        exp_samples:
+          - {labels: '{alertname="GpuleashLeftoverHoldsGpu",instance="a"}', value: 1}
+      - {expr: *firing, eval_time: 250m, exp_samples: []}
 
   - name: health has stopped on one node and never ran on another
     interval: 1m

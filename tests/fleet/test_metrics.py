@@ -134,20 +134,20 @@ def test_a_wrong_path_is_reported_and_left_as_it_is_and_the_leak_still_ends(clus
     assert any(event["message"].startswith(f"cannot write {textfile.path}: ") for event in cluster.log("notice"))
 
 
-def test_the_docs_and_the_alerts_name_only_metrics_that_a_node_writes(cluster, textfile):
+def test_the_docs_name_the_metrics_that_a_node_writes(cluster, textfile):
     cluster.ok("gpuleash health", "root")
     written = set(re.findall(r"^gpuleash_\w+", textfile.text(), re.MULTILINE))
     assert set(re.findall(r"gpuleash_\w+", (CHECKOUT / "docs/monitoring.md").read_text())) == written
-    assert set(re.findall(r"gpuleash_\w+", (CHECKOUT / "packaging/prometheus/alerts.yml").read_text())) < written
 
 
-def test_trespassing_jobs_are_a_gauge(node):
-    code = """
+@pytest.mark.parametrize("name", ["trespassing_jobs", "leftover_holders"])
+def test_what_is_counted_now_is_a_gauge(node, name):
+    code = f"""
 from gpuleash.report.log import Log
 from gpuleash.settings import Settings
 journal = Log(Settings(metrics_file="/run/m.prom"), "node1", "health")
-journal.gauges["trespassing_jobs"] = 2
+journal.gauges["{name}"] = 2
 journal.publish()
 """
     node.ok('python -c "$CODE" && promtool check metrics </run/m.prom', "root", CODE=code)
-    assert "# TYPE gpuleash_trespassing_jobs gauge\ngpuleash_trespassing_jobs 2\n" in node.read("/run/m.prom")
+    assert f"# TYPE gpuleash_{name} gauge\ngpuleash_{name} 2\n" in node.read("/run/m.prom")

@@ -24,10 +24,11 @@ FAMILIES = {
     "gpuleash_reclaimed_bytes_total": "GPU memory that came back, by the N of /dev/nvidiaN.",
     "gpuleash_drains_total": "Times that gpuleash drained this node.",
     "gpuleash_notices_total": "Times that something could not be read, written or asked. The log says what.",
-    "gpuleash_survivors": "GPU holders that outlive SIGKILL.",
-    "gpuleash_unowned_holders": "Ordinary users' GPU holders that no job is known to have started.",
+    "gpuleash_leftover_holders": "Processes that have outlived their task, step or job, and have a GPU open now.",
+    "gpuleash_survivors": "Processes that still have a GPU open after SIGKILL.",
+    "gpuleash_unowned_holders": "Users' processes that have a GPU open, and that no job is known to have started.",
     "gpuleash_trespassing_jobs": "Running jobs that are on a GPU that they were not given.",
-    "gpuleash_unreadable_processes": "Suspects that could not be read.",
+    "gpuleash_unreadable_processes": "Processes that could not be read, and so may have a GPU open.",
     "gpuleash_last_health_timestamp_seconds": "When gpuleash health last ran.",
 }
 # increase() misses the first rise of a series that was not there before.
@@ -43,7 +44,7 @@ ZEROS = [
 
 
 def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, float]) -> None:
-    """Add a sweep's events to the file. Raises OSError."""
+    """Add these events to the file. Raises OSError."""
     gpus = (f'gpuleash_reclaimed_bytes_total{{gpu="{gpu}"}}' for gpu in gpu_numbers(set(os.listdir("/dev"))))
     zeros = dict.fromkeys([*ZEROS, *gpus], 0)
     # Only root can open the lock, so no user can hold it.
