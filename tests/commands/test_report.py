@@ -8,6 +8,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from gpuleash import cli
+from gpuleash.cli.report import show, spool
 from lab import nvml
 from lab.waiting import until
 
@@ -33,6 +34,13 @@ def followed(clock, hours, **fields):
     event = json.loads(timed(clock, hours, event="followed", gone=False)) | fields
     absent = ("outcome", "processes", "held_mib", "reclaimed_mib", "array")
     return json.dumps({key: value for key, value in event.items() if key not in absent}).encode() + b"\n"
+
+
+def spanned(name, start, end, **fields):
+    """A leak that pinned its GPUs between these hours of the day, and was logged at 23:00."""
+    midnight = datetime(2026, 3, 1, tzinfo=timezone.utc).timestamp()
+    span = {"pinned_from": midnight + start * 3600, "pinned_until": midnight + end * 3600}
+    return timed("23:00", end - start, leak=name, **span | fields)
 
 
 def verdict(pid, **fields):
@@ -90,7 +98,7 @@ def test_after_an_audit_it_says_what_enforce_would_have_ended_once(boot):
     cluster.ok("gpuleash health", "root")
     total = report(cluster, "--since 1h")["total"]
     assert (total["would_end"], total["ended"], total["would_reclaim_mib"]) == (5, 0, None)
-    assert "Mode=enforce would have ended 5 processes." in cluster.ok("gpuleash report", "root")
+    assert "Mode=enforce would have ended 5 processes in 1 leak." in cluster.ok("gpuleash report", "root")
 
 
 def test_it_reads_the_rotations_of_the_configured_log_and_nothing_else(node):
@@ -135,6 +143,11 @@ def test_no_log_is_no_leak_but_an_unreadable_or_misnamed_one_is_an_error(node):
             timed("12:00", float("nan")),
             timed("12:00", 1, leak=[]),
             followed("12:00", 1, leak=None),
+            timed("12:00", 1, pinned_from=9, pinned_until=8),
+            timed("12:00", 1, pinned_from=9),
+            timed("12:00", 1, worked="no"),
+            timed("12:00", 1, script=[]),
+            timed("12:00", 1, devices=[0]),
         ),
     ],
     ids=lambda line: str(len(line)),
@@ -165,6 +178,7 @@ def test_each_outcome_and_each_drain_is_counted_apart(over):
     log = b"".join(leak(outcome=kind, reclaimed_mib={}) for kind in ("ended", "finished", "left", "would-end"))
     log += leak(event="survivor") + leak(event="drain")
     counts = dict.fromkeys(("ended", "finished", "left", "would_end"), 2) | {"survivors": 1, "drains": 1, "resumes": 0}
+    counts |= {"dead_ranks": 0, "rank_would_end": 0, "rank_would_reclaim_mib": None}
     assert over(log)["total"] == {"leaks": 4, "gpu_hours": 0, "reclaimed_mib": None, "would_reclaim_mib": 100, **counts}
     assert "1 process outlived SIGKILL: 1 drain, 0 lifted" in over(log, as_json=False)
 
@@ -260,6 +274,126 @@ def test_only_the_hours_within_the_period_count(over, since, before, expected):
     assert ("No leaks" in over(log, *period, as_json=False)) == (not expected[0])
 
 
+def column(document, table, figure):
+    return {row[table]: row[figure] for row in document[f"by_{table}"]}
+
+
+def test_a_gpus_time_counts_once_in_the_total_and_in_each_row_in_any_order(over):
+    events = [
+        spanned("a", 1, 5, script="a.py", reason="job-over"),
+        spanned("b", 2, 3, script="b.py", reason="job-over"),
+        spanned("c", 4, 7, script="a.py", reason="step-over", gpus=[0, 1], job=42),
+        spanned("d", 9, 10, script="b.py", reason="step-over", uid=6002, user="ben", job=43),
+    ]
+    for order in itertools.permutations(events):
+        document = over(b"".join(order) + spanned("a", 1, 5, node="node2", script="a.py", reason="job-over"))
+        assert figures(document, "leaks", "gpu_hours") == (5, 14)
+        assert column(document, "user", "gpu_hours") == {"ana": 13, "ben": 1}
+        assert column(document, "script", "gpu_hours") == {"a.py": 13, "b.py": 2}
+        assert column(document, "program", "gpu_hours") == {"/usr/bin/python3": 14}
+        assert column(document, "reason", "gpu_hours") == {"job-over": 8, "step-over": 7}
+        assert column(document, "node", "gpu_hours") == {"node1": 10, "node2": 4}
+        assert column(document, "job", "gpu_hours") == {41: 8, 42: 6, 43: 1}
+        assert [row["gpu_hours"] for row in document["by_gpu"]] == [7, 4, 3]
+    period = "--since", "2026-03-01T02:30Z", "--until", "2026-03-01T04:30Z"
+    assert figures(over(b"".join(events), *period), "leaks", "gpu_hours") == (3, 2.5)
+
+
+def test_old_logs_count_a_gpus_time_once_though_a_leak_was_heard_of_late(over):
+    """Both pinned it from 10:00 to 12:00. An upgrade came before the third had gone, at 13:00."""
+    log = timed("10:00", 0, **AUDITED) + followed("18:00", 2, gone=True) + timed("12:00", 2, leak="b")
+    assert figures(over(log), "leaks", "gpu_hours") == (2, 2)
+    log += timed("11:00", 0, leak="c", **AUDITED) + spanned("c", 11, 13)
+    assert figures(over(log), "leaks", "gpu_hours") == (3, 3)
+
+
+def test_a_holder_of_only_nvidiactl_is_charged_for_no_gpu(over):
+    log = timed("12:00", 1, devices=["nvidiactl"], gpus=[], held_mib={"0": 4096, "1": 0}, **AUDITED)
+    assert over(log)["by_gpu"] == []
+    assert figures(over(log), "would_end", "gpu_hours", "would_reclaim_mib") == (2, 0, None)
+    assert "None of them was seen to pin GPU memory." in over(log, as_json=False)
+
+
+def test_a_leak_goes_by_its_script_or_else_its_program_or_else_its_name(over):
+    log = timed("10:00", 1, script=None, **AUDITED) + followed("11:00", 2, script="/home/ana/train.py")
+    log += timed("12:00", 1, leak="b", script="torch.distributed.run", reason="step-over")
+    log += timed("12:00", 1, leak="c") + leak()
+    scripts = "/home/ana/train.py", "torch.distributed.run", "/usr/bin/python3", "python"
+    assert column(over(log), "script", "leaks") == dict.fromkeys(scripts, 1)
+    shown = over(log, as_json=False)
+    assert "torch.distributed.run" in shown.partition("By script")[2]
+    assert "its step is over" in shown.partition("By reason")[2]
+
+
+def test_an_audit_leads_with_what_would_end_what_it_frees_and_what_was_at_work(over):
+    log = spanned("a", 1, 2, script="save.py", worked=False, **AUDITED) + followed("23:30", 1, worked=True)
+    log += spanned("b", 1, 3, script="save.py", worked=True, job=40, **AUDITED)
+    log += spanned("c", 1, 2, worked=False, **AUDITED) + spanned("d", 1, 2, worked=None, **AUDITED)
+    log += spanned("ended", 5, 9, script="other.py", worked=True)
+    assert over(log)["audit"] == {"leaks": 4, "gpu_hours": 2, "worked": 2, "idle": 1, "not_watched": 1}
+    assert [" ".join(line.split()) for line in over(log, as_json=False).splitlines()[:11]] == [
+        "Mode=enforce would have ended 8 processes in 4 leaks. Mode=audit signalled nothing.",
+        "That would have freed 400 MiB of GPU memory in all. Left running, they pinned 2.00 GPU-hours.",
+        "2 leaks went on computing or writing after the step or job had ended.",
+        "Enforcing would cut that work short, so look at it first, with `gpuleash report --job ID`.",
+        "1 leak did no work while gpuleash watched.",
+        "The log does not say whether 1 leak did any work.",
+        "",
+        "Still at work",
+        "USER SCRIPT LAST JOB ON LEAKS WOULD END",
+        "ana save.py 41 node1 2 4",
+        "",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (AUDITED | {"reap_at": "step"}, (1, 0, None, 2, 100)),
+        (AUDITED | {"reap_at": "job"}, (1, 0, None, 2, 100)),
+        (AUDITED | {"reap_at": "rank"}, (1, 2, 100, 0, None)),
+        (AUDITED, (1, 2, 100, 0, None)),
+        ({"reap_at": "rank"}, (1, 0, None, 0, None)),
+        (AUDITED | {"reap_at": "step", "reason": "step-over"}, (0, 2, 100, 0, None)),
+    ],
+)
+def test_a_dead_rank_is_credited_to_enforce_only_where_reap_at_is_rank(over, fields, expected):
+    log = spanned("a", 1, 2, **{"reason": "dead-rank"} | fields)
+    keys = "dead_ranks", "would_end", "would_reclaim_mib", "rank_would_end", "rank_would_reclaim_mib"
+    assert figures(over(log), *keys) == expected
+    shown = over(log, as_json=False)
+    assert shown.startswith("Mode=enforce would have ended 2") == bool(expected[1])
+    assert shown.startswith("Mode=enforce with ReapAt=rank would have ended 2") == bool(expected[3])
+
+
+def test_a_dead_rank_counts_once_whatever_its_step_leaves_later(over):
+    log = timed("10:00", 0, reason="dead-rank", reap_at="step", processes=4, **AUDITED)
+    log += followed("11:00", 1, reason="dead-rank", reap_at="step")
+    log += timed("12:00", 2, reason="step-over", reap_at="step", processes=1, **AUDITED)
+    assert figures(over(log), "leaks", "dead_ranks", "rank_would_end", "would_end") == (1, 1, 4, 1)
+    told = over(log + verdict(7, mode="audit", reason="dead-rank"), "--job", "41", as_json=False).splitlines()[0]
+    assert "that Mode=enforce with ReapAt=rank would have ended" in told
+
+
+def test_leaks_that_outgrow_the_cache_add_up_the_same(over, monkeypatch):
+    log = b"".join(spanned(str(job), job % 7, 8, job=job, script=f"{job % 50}.py") for job in range(1, 1201))
+    whole = over(log)
+    monkeypatch.setattr(spool, "CACHE_KIB", 16)
+    assert over(log) == whole and len(whole["by_job"]) == 1200
+
+
+def test_a_table_that_is_printed_in_parts_loses_no_row(over, monkeypatch):
+    monkeypatch.setattr(show, "PAGE_ROWS", 2)
+    shown = over(b"".join(leak(job=job) for job in range(1, 6)), "--top", "9" * 30, as_json=False)
+    assert [line.split()[0] for line in shown.splitlines() if "python" in line and "ana" in line] == list("12345")
+
+
+def test_with_no_room_to_sort_it_says_what_to_set(node):
+    node.write("big.gz", gzip.compress(timed("12:00", 1, script="x" * 100000)) * 300)
+    done = node.run("trap '' XFSZ; (ulimit -f 100; gpuleash report big.gz 2>&1; echo code $?) | cat")
+    assert done.out.startswith("gpuleash: cannot sort the log") and "TMPDIR" in done.out and "code 1" in done.out
+
+
 def test_old_leaks_count_with_no_hours_and_the_report_says_so(over):
     log = leak() + leak() + timed("12:00", 1)
     assert (figures(over(log), "leaks", "gpu_hours"), over(log)["untimed_leaks"]) == ((3, 1), 2)
@@ -269,7 +403,7 @@ def test_old_leaks_count_with_no_hours_and_the_report_says_so(over):
 
 def test_warn_counts_as_audit_does(over):
     shown = over(timed("12:00", 1, **AUDITED | {"mode": "warn"}), as_json=False)
-    assert "Mode=warn signalled nothing. Mode=enforce would have ended 2 processes" in shown
+    assert shown.startswith("Mode=enforce would have ended 2 processes in 1 leak. Mode=warn signalled nothing.")
 
 
 def test_a_name_from_any_of_a_leaks_events_selects_all_of_it(over):
@@ -283,8 +417,8 @@ def test_a_jobs_story_has_each_process_with_its_reason_and_signals(over, job):
     log = verdict(7, action="spare", why="it is kept", time="2026-03-01T11:00:00Z", **task) + verdict(7, **task)
     log += verdict(8, action="spare", reason="exempt", why="it is exempt", **task) + verdict(9, **sibling)
     log += signal("SIGTERM", [7], **task) + signal("SIGKILL", [7], "12:02") + signal("SIGTERM", [9], **sibling)
-    assert [" ".join(line.split()) for line in over(log, "--job", job, as_json=False).splitlines()[2:]] == [
-        "Step 40_1.0 on node1, user ana: 1 process condemned, because its job is over (job-over)",
+    assert [" ".join(line.split()) for line in over(log, "--job", job, as_json=False).splitlines()[:7]] == [
+        "Step 40_1.0 on node1, user ana: 1 process signalled, because its job is over (job-over)",
         "PID DECIDED SIGNALS COMMAND",
         "7 2026-03-01T12:00:00Z SIGTERM at 2026-03-01T12:01:00Z, SIGKILL at 2026-03-01T12:02:00Z python train7.py",
         "",
@@ -306,7 +440,7 @@ def test_a_story_lists_every_process_and_users_text_stays_text(over):
     log = b"".join(verdict(pid, mode="audit", command="[/b]\x1b[2J\n") for pid in range(1, 31))
     shown = over(log, "--job", "41", as_json=False)
     assert shown.count(r"[/b]\x1b[2J\n") == 30 and "30 processes left running under Mode=audit" in shown
-    assert "no verdict or signal for job 5_1" in over(log, "--job", "5_1", as_json=False)
+    assert "names no process of job 5_1" in over(log, "--job", "5_1", as_json=False)
 
 
 def test_the_story_of_a_real_leak(cluster):

@@ -21,6 +21,12 @@ def optional(value: object, kind: type[Value]) -> Value | None:
     return None if value is None else typed(value, kind)
 
 
+def answer(value: object) -> bool | None:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(bool)
+    return value
+
+
 def count(value: object) -> int:
     if not 0 <= (number := typed(value, int)) < 1 << 63:
         raise ValueError(number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,13 +17,18 @@ class Selection:
     job: int | str | None = None  # Text is an array task, such as 123_4.
     arrays: dict[str, set[int | None]] = field(default_factory=dict)  # The tasks' own ids, as far as seen.
 
-    def has_time(self, time: datetime) -> bool:
-        return not ((self.since and time < self.since) or (self.until and time >= self.until))
+    def has_time(self, time: float) -> bool:
+        if self.since and time < self.since.timestamp():
+            return False
+        return not self.until or time < self.until.timestamp()
 
-    def overlap(self, start: float, seconds: float) -> float:
-        """How many of these seconds are within the period."""
-        early = max(0.0, self.since.timestamp() - start) if self.since else 0.0
-        return max(0.0, min(seconds, self.until.timestamp() - start if self.until else math.inf) - early)
+    def clipped(self, start: float, end: float) -> tuple[float, float]:
+        """The part of a span that is within the period. If there is none, its end is not after its start."""
+        if self.since:
+            start = max(start, self.since.timestamp())
+        if self.until:
+            end = min(end, self.until.timestamp())
+        return start, end
 
     def has_user(self, user: object, uid: object) -> bool:
         return self.user in (None, user, str(uid))

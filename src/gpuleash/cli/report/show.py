@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from gpuleash import text
-from gpuleash.cli.report import logs
+from gpuleash.cli.report import logs, show_job
 from gpuleash.cli.report.fields import Document
 from gpuleash.cli.report.selection import Selection
+from gpuleash.cli.report.spool import Spool
+from gpuleash.cli.report.wording import hours, job, listed, plural, user
 from gpuleash.report import tables
 from gpuleash.report.tables import Styled
+from gpuleash.report.words import REASONS
 
-COLUMNS = {
+Labels = dict[str, Callable[[Document], object]]  # The cells in front of a row's figures, by their headings.
+
+FIGURES = {
     "leaks": "LEAKS",
     "gpu_hours": "GPU-HOURS",
     "ended": "ENDED",
@@ -21,17 +26,81 @@ COLUMNS = {
     "reclaimed_mib": "RECLAIMED",
     "would_end": "WOULD END",
     "would_reclaim_mib": "WOULD RECLAIM",
+    "rank_would_end": "ONLY WITH REAPAT=RANK",
 }
-ACTIONS = {"end": "condemned", "spare": "spared", "report": "only reported", "cannot-see": "left alone"}
-MOST_LISTED = 3
+TABLES: dict[str, tuple[str, Labels]] = {
+    "by_user": ("By user", {"USER": user}),
+    "by_script": ("By script", {"SCRIPT": lambda row: row["script"]}),
+    "by_program": ("By program", {"PROGRAM": lambda row: row["program"]}),
+    "by_reason": (
+        "By reason",
+        {"REASON": lambda row: row["reason"], "BECAUSE": lambda row: REASONS.get(row["reason"])},
+    ),
+    "by_node": ("By node", {"NODE": lambda row: row["node"]}),
+    "by_job": (
+        "By job",
+        {
+            "JOB": job,
+            "USER": user,
+            "NODES": lambda row: listed(row["nodes"]),
+            "NAMES": lambda row: listed(row["names"]),
+        },
+    ),
+    "by_gpu": ("By GPU", {"NODE": lambda row: row["node"], "GPU": lambda row: row["gpu"]}),
+}
+WORKED: Labels = {"USER": user, "SCRIPT": lambda row: row["script"], "LAST JOB": job, "ON": lambda row: row["node"]}
+PAGE_ROWS = 1000  # A table is laid out in memory, so a longer one is printed in parts.
 
 
 def report(document: Document, selection: Selection, top: int) -> None:
-    for line in (_headline(document), *_outcomes(document), *_gaps(document)):
-        tables.say(line)
-    _sums(document, top)
+    total = document["total"]
     if selection.job:
-        _story(document["processes"], selection)
+        show_job.story(document["processes"], selection)
+    if total["would_end"] or total["rank_would_end"]:
+        for line in _what_enforcing_would_do(document):
+            tables.say(line)
+        _table("Still at work", WORKED, ["leaks", "would_end"], document["worked"], top)
+        print()
+    for line in (_headline(document), *_outcomes(total), *_gaps(document)):
+        tables.say(line)
+    figures = [figure for figure in FIGURES if total[figure]]
+    for key, (title, labels) in TABLES.items():
+        _table(title, labels, figures, document[key], top)
+
+
+def _what_enforcing_would_do(document: Document) -> Iterator[str]:
+    total, audit = document["total"], document["audit"]
+    modes = " and ".join(f"Mode={mode}" for mode in document["audit_modes"])
+    if total["would_end"]:
+        ended = f"{text.processes(total['would_end'])} in {plural(audit['leaks'], 'leak')}"
+        yield f"Mode=enforce would have ended {ended}. {modes} signalled nothing."
+        yield _what_it_would_free(total["would_reclaim_mib"], audit["gpu_hours"])
+        yield from _what_worked(audit)
+    if total["rank_would_end"]:
+        size = tables.size(total["rank_would_reclaim_mib"])
+        freed = f", and freed {size} of GPU memory" if size else ""
+        workers = f"{text.processes(total['rank_would_end'])} that dead ranks left in running steps"
+        yield f"Mode=enforce with ReapAt=rank would have ended {workers}{freed}."
+        yield "Mode=enforce alone leaves those while their step runs."
+
+
+def _what_it_would_free(mib: int | None, gpu_hours: float) -> str:
+    pinned = f"pinned {hours(gpu_hours)} GPU-hours"
+    if mib is not None:
+        return f"That would have freed {tables.size(mib)} of GPU memory in all. Left running, they {pinned}."
+    if gpu_hours:
+        return f"Left running, they {pinned}. NVML did not measure their memory."
+    return "None of them was seen to pin GPU memory."
+
+
+def _what_worked(audit: Document) -> Iterator[str]:
+    if audit["worked"]:
+        yield f"{plural(audit['worked'], 'leak')} went on computing or writing after the step or job had ended."
+        yield "Enforcing would cut that work short, so look at it first, with `gpuleash report --job ID`."
+    if audit["idle"]:
+        yield f"{plural(audit['idle'], 'leak')} did no work while gpuleash watched."
+    if audit["not_watched"]:
+        yield f"The log does not say whether {plural(audit['not_watched'], 'leak')} did any work."
 
 
 def _headline(document: Document) -> str:
@@ -40,117 +109,58 @@ def _headline(document: Document) -> str:
         return "The report is incomplete. The part of the log that could be read shows nothing leaked."
     if not count and any(file["path"] == logs.STDIN and not file["lines"] for file in files):
         return "Standard input was empty. Check the command that was to gather the logs."
-    leaks, nodes = _plural(count, "leak") if count else "No leaks", _plural(len(document["nodes"]), "node")
+    leaks, nodes = plural(count, "leak") if count else "No leaks", plural(len(document["nodes"]), "node")
     if document["first"]:
         return f"{leaks} in the log of {nodes}, from {document['first']} to {document['last']}."
     if count:
         return f"{leaks} on {nodes} in that period, logged before or after it."
-    return f"{leaks}: nothing was logged{' in that period' * bool(document['since'] or document['until'])}."
+    if document["since"] or document["until"]:
+        return "No leaks: nothing was logged in that period."
+    return "No leaks: nothing was logged."
 
 
-def _outcomes(document: Document) -> Iterator[str]:
-    total, count = document["total"], text.processes
+def _outcomes(total: Document) -> Iterator[str]:
     if total["gpu_hours"]:
-        yield f"Leaks pinned {_hours(total['gpu_hours'])} GPU-hours after their step or job had ended."
+        yield f"Leaks pinned {hours(total['gpu_hours'])} GPU-hours after their task, step or job had ended."
+    if total["dead_ranks"]:
+        yield f"{plural(total['dead_ranks'], 'leak')} came from a rank that died while its step ran on."
     if total["ended"] or total["finished"] or total["left"]:
-        done = [f"Ended {count(total['ended'])}."]
-        done += [f"{total['finished']} finished with no signal."] * bool(total["finished"])
-        done += [f"{total['left']} had not gone when the sweep stopped."] * bool(total["left"])
+        done = [f"Ended {text.processes(total['ended'])}."]
+        if total["finished"]:
+            done.append(f"{total['finished']} finished with no signal.")
+        if total["left"]:
+            done.append(f"{total['left']} had not gone when gpuleash stopped waiting.")
         size = tables.size(total["reclaimed_mib"])
-        yield " ".join([*done, f"{size} of GPU memory came back." if size else "NVML measured no memory."])
-    if total["would_end"]:
-        size = tables.size(total["would_reclaim_mib"])
-        held = f", holding {size} of GPU memory" if size else ""
-        modes = " and ".join(f"Mode={mode}" for mode in document["audit_modes"] or ["audit"])
-        yield f"{modes} signalled nothing. Mode=enforce would have ended {count(total['would_end'])}{held}."
+        done.append(f"{size} of GPU memory came back." if size else "NVML measured no memory.")
+        yield " ".join(done)
     if total["survivors"] or total["drains"]:
-        drains = f"{_plural(total['drains'], 'drain')}, {total['resumes']} lifted"
-        yield f"{count(total['survivors'])} outlived SIGKILL: {drains}."
+        drains = f"{plural(total['drains'], 'drain')}, {total['resumes']} lifted"
+        yield f"{text.processes(total['survivors'])} outlived SIGKILL: {drains}."
 
 
 def _gaps(document: Document) -> Iterator[str]:
     if untimed := document["untimed_leaks"]:
-        yield f"GPU-hours leave out {_plural(untimed, 'leak')} that an older gpuleash logged without timing."
+        yield f"GPU-hours leave out {plural(untimed, 'leak')} that an older gpuleash logged without timing."
     for key, kind, why in (("damaged_lines", "damaged line", ""), ("newer_lines", "line", " of a newer gpuleash")):
         if files := [file["path"] for file in document["files"] if file[key]]:
-            yield f"Skipped {_plural(document[key], kind)}{why}, in {_listed(files)}."
+            yield f"Skipped {plural(document[key], kind)}{why}, in {listed(files)}."
 
 
-def _sums(document: Document, top: int) -> None:
-    keys = [key for key in COLUMNS if document["total"][key]]
-    for title, headings, rows, labels in (
-        ("By user", ["USER"], document["by_user"], lambda row: [_user(row)]),
-        ("By program", ["PROGRAM"], document["by_program"], lambda row: [row["program"]]),
-        ("By node", ["NODE"], document["by_node"], lambda row: [row["node"]]),
-        ("By job", ["JOB", "USER", "NODES", "NAMES"], document["by_job"], _job_labels),
-        ("By GPU", ["NODE", "GPU"], document["by_gpu"], lambda row: [row["node"], row["gpu"]]),
-    ):
-        if not rows:
-            continue
-        print()
-        tables.say(Styled(title, "bold"), f" (the first {top} of {len(rows)})" * (0 < top < len(rows)))
-        cells = ([*labels(row), *(_figure(key, row[key]) for key in keys)] for row in rows[: top or None])
-        tables.table([*headings, *map(COLUMNS.__getitem__, keys)], cells, right=COLUMNS.values(), indent=2)
-
-
-def _story(processes: list[Document], selection: Selection) -> None:
-    """Processes with the same fate share a heading."""
-    groups: dict[tuple[str, str], list[list[object]]] = defaultdict(list)
-    for process in processes:
-        verdicts = process["verdicts"]
-        decisive = [verdict for verdict in verdicts if verdict["action"] == "end" and process["signals"]] or verdicts
-        verdict = decisive[-1] if decisive else None
-        signals = ", ".join(f"{sent['signal']} at {sent['time']}" for sent in process["signals"])
-        row = [process["pid"], verdict and verdict["time"], signals or "none", process["command"] or process["name"]]
-        groups[_whose(process), _fate(verdict, bool(signals))].append(row)
-    for (whose, fate), rows in groups.items():
-        print()
-        tables.say(Styled(whose, "bold"), f": {text.processes(len(rows))} {fate}")
-        tables.table(["PID", "DECIDED", "SIGNALS", "COMMAND"], rows, right=["PID"], indent=2)
-    if not processes:
-        tables.say(f"What was read has no verdict or signal for job {selection.job}.")
-        if isinstance(selection.job, str):
-            tables.say("Logs of older releases know an array task only by its own id: see `sacct -o JobIDRaw`.")
-    if isinstance(selection.job, int):
-        others = sorted(array for array, jobs in selection.arrays.items() if selection.job not in jobs)
-        if others:
-            tables.say(f"Job {selection.job} is an array. Give --job one of its tasks: {_listed(others)}.")
-
-
-def _whose(process: Document) -> str:
-    job = process["array"] or process["job"]
-    owner = f"Step {job}.{process['step']}" if process["step"] else f"Job {job}"
-    return f"{owner} on {process['node']}" + f", user {_user(process)}" * (process["uid"] is not None)
-
-
-def _fate(verdict: Document | None, signalled: bool) -> str:
-    if not verdict:
-        return "signalled, for a reason that is not in this part of the log"
-    action = ACTIONS.get(verdict["action"], verdict["action"])
-    if verdict["action"] == "end" and verdict["mode"] in ("audit", "warn") and not signalled:
-        action = f"left running under Mode={verdict['mode']}, that Mode=enforce would have ended"
-    return f"{action}, because {verdict['why']} ({verdict['reason']})"
+def _table(title: str, labels: Labels, figures: list[str], rows: Spool[Document], top: int) -> None:
+    if not rows:
+        return
+    print()
+    tables.say(Styled(title, "bold"), f" (the first {top} of {len(rows)})" if 0 < top < len(rows) else "")
+    headings = [*labels, *(FIGURES[figure] for figure in figures)]
+    cells = (
+        [*(label(row) for label in labels.values()), *(_figure(figure, row[figure]) for figure in figures)]
+        for row in islice(rows, min(top, len(rows)) or None)
+    )
+    while page := list(islice(cells, PAGE_ROWS)):
+        tables.table(headings, page, right=FIGURES.values(), indent=2)
 
 
 def _figure(key: str, value: float | None) -> object:
-    return tables.size(value) if key.endswith("mib") else _hours(value or 0) if key == "gpu_hours" else value
-
-
-def _hours(hours: float) -> str:
-    return "<0.01" if 0 < hours < 0.01 else f"{hours:.2f}"
-
-
-def _job_labels(row: Document) -> list[object]:
-    return [row["array"] or row["job"], _user(row), _listed(row["nodes"]), _listed(row["names"])]
-
-
-def _user(row: Document) -> object:
-    return row["user"] or row["uid"]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED)
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    if key == "gpu_hours":
+        return hours(value or 0)
+    return tables.size(value) if key.endswith("mib") else value

@@ -10,7 +10,17 @@ from gpuleash.cli.report.fields import Document
 from gpuleash.cli.report.selection import Selection
 from gpuleash.report.log import Event
 
-WHO = {"job": int, "array": str, "step": str, "uid": int, "user": str, "name": str, "program": str, "command": str}
+WHO = {
+    "job": int,
+    "array": str,
+    "step": str,
+    "uid": int,
+    "user": str,
+    "name": str,
+    "program": str,
+    "script": str,
+    "command": str,
+}
 VERDICT = ("mode", "action", "reason", "why")
 
 

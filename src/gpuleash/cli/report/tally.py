@@ -1,68 +1,35 @@
-"""Adding up the log's events. Memory grows with the leaks, and not with the log."""
+"""From the lines of the logs to the report's document."""
 
 from __future__ import annotations
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
+from itertools import groupby
 
 from gpuleash.cli.report import fields, leaks, logs, period
-from gpuleash.cli.report.fields import Document, Value
-from gpuleash.cli.report.leaks import Leak, Totals
+from gpuleash.cli.report.fields import Document
+from gpuleash.cli.report.leaks import Sighting
 from gpuleash.cli.report.selection import Selection
+from gpuleash.cli.report.spool import Spool
 from gpuleash.cli.report.story import Story
+from gpuleash.cli.report.sums import Sums
 from gpuleash.report import log
 
 VERSION = 1
 COUNTED_EVENTS = {"drain": "drains", "resume": "resumes", "survivor": "survivors"}
-MOST_NAMES = 5
-
-JobKey = tuple["int | None", int]  # With the uid, because job ids wrap around, and come back.
-
-
-@dataclass
-class Sum:
-    leaks: int = 0
-    gpu_hours: float = 0.0
-    ended: int = 0
-    finished: int = 0
-    left: int = 0
-    would_end: int = 0
-    reclaimed_mib: int | None = None  # None: NVML gave no figure.
-    would_reclaim_mib: int | None = None
-
-    def add(self, totals: Totals, gpus: Collection[int]) -> None:
-        self.leaks += 1
-        self.gpu_hours += totals.pinned_seconds * max(1, len(gpus)) / 3600  # A device such as /dev/kfd has no number.
-        for outcome, processes in totals.processes.items():
-            vars(self)[outcome] += processes
-        for key, mib in (("reclaimed_mib", totals.reclaimed_mib), ("would_reclaim_mib", totals.would_reclaim_mib)):
-            if sizes := [mib[gpu] for gpu in gpus if gpu in mib]:
-                vars(self)[key] = (vars(self)[key] or 0) + sum(sizes)
-
-    def document(self) -> Document:
-        return vars(self) | {"gpu_hours": round(self.gpu_hours, 9)}
 
 
 class Tally:
     """Call `read` for each log, and then `document` once."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, database: sqlite3.Connection) -> None:
         self._selection = selection
         self._story = Story()
-        self._leaks: dict[tuple[str, str], Leak] = {}  # By node and id. They are counted once all logs are read.
-        self._total = Sum()
-        self._users: dict[int, Sum] = defaultdict(Sum)
-        self._programs: dict[str, Sum] = defaultdict(Sum)
-        self._jobs: dict[JobKey, Sum] = defaultdict(Sum)
-        self._leaking_nodes: dict[str, Sum] = defaultdict(Sum)
-        self._gpus: dict[tuple[str, int], Sum] = defaultdict(Sum)
-        self._job_nodes: dict[JobKey, set[str]] = defaultdict(set)
-        self._job_names: dict[JobKey, set[str]] = defaultdict(set)
-        self._arrays: dict[JobKey, str] = {}
-        self._user_names: dict[int, str] = {}
+        self._sightings: Spool[Sighting] = Spool(database, "leak", "time", "after_audit")
+        self._sums = Sums(database)
         self._nodes: set[str] = set()
         self._audits: set[str] = set()
         self._events: Counter[str] = Counter()
@@ -100,8 +67,8 @@ class Tally:
         job, array = fields.optional(event.get("job"), int), fields.optional(event.get("array"), str)
         selection.learn(job, array)
         if kind in ("leak", "followed"):
-            self._add_sighting(leaks.sighting(event, time), node)
-        if not selection.has_time(time):
+            self._add_sighting(leaks.sighting(event, node, time.timestamp()))
+        if not selection.has_time(time.timestamp()):
             return
         if selection.has_job(job, array):
             if selection.job and kind in ("verdict", "signal"):
@@ -113,69 +80,44 @@ class Tally:
         self._span = (min(self._span[0], time), max(self._span[1], time)) if self._span else (time, time)
         self._nodes.add(node)
 
-    def _add_sighting(self, seen: leaks.Sighting, node: str) -> None:
-        leak = Leak(node, seen.owner)
+    def _add_sighting(self, seen: Sighting) -> None:
         if seen.leak is not None:
-            leak = self._leaks.setdefault((node, seen.leak), leak)
-        leak.add(seen, self._selection)
-        if seen.leak is None:
-            self._untimed += self._count(leak)
+            audited = seen.result is not None and seen.result.outcome in leaks.HELD_MIB
+            self._sightings.add(seen, ascii(_leak_id(seen)), seen.time, not audited)
+        elif self._count([seen]):
+            self._untimed += 1
 
-    def _count(self, leak: Leak) -> bool:
-        """Whether it was asked for."""
-        owner, selection = leak.owner, self._selection
-        wanted = selection.has_job(owner.job, owner.array) and selection.has_user(owner.user, owner.uid)
-        if not (wanted and (totals := leak.totals(selection))):
+    def _count(self, sightings: Iterable[Sighting]) -> bool:
+        """Adds one leak to the sums if it was asked for, and returns whether it was."""
+        selection = self._selection
+        if not (leak := leaks.merged(sightings, selection)):
             return False
-        job, program = (owner.job, owner.uid), self._programs[owner.program or owner.name]
-        for total in (self._total, self._users[owner.uid], program, self._jobs[job], self._leaking_nodes[leak.node]):
-            total.add(totals, leak.gpus)
-        for gpu in leak.gpus:
-            self._gpus[leak.node, gpu].add(totals, [gpu])
+        owner = leak.owner
+        if not (selection.has_job(owner.job, owner.array) and selection.has_user(owner.user, owner.uid)):
+            return False
+        self._sums.add(leak)
         self._nodes.add(leak.node)
-        self._job_nodes[job].add(leak.node)
-        if len(self._job_names[job]) < MOST_NAMES:
-            self._job_names[job].add(owner.name)
-        if owner.user:
-            self._user_names[owner.uid] = owner.user
-        if owner.array:
-            self._arrays[job] = owner.array
         return True
 
     def document(self) -> Document:
-        def user(uid: int) -> Document:
-            return {"user": self._user_names.get(uid), "uid": uid}
-
-        def job(key: JobKey) -> Document:
-            where = {"nodes": sorted(self._job_nodes[key]), "names": sorted(self._job_names[key])}
-            return {"job": key[0], "array": self._arrays.get(key), **user(key[1]), **where}
-
-        while self._leaks:
-            self._count(self._leaks.popitem()[1])
+        for _, sightings in groupby(self._sightings, _leak_id):
+            self._count(sightings)
+        sums = self._sums.document()
+        sums["total"].update({name: self._events[kind] for kind, name in COUNTED_EVENTS.items()})
         first, last = self._span or (None, None)
         times = {"since": self._selection.since, "until": self._selection.until, "first": first, "last": last}
         return {
             "version": VERSION,
             **{key: period.shown(time) for key, time in times.items()},
             "nodes": sorted(self._nodes),
-            "total": self._total.document() | {name: self._events[kind] for kind, name in COUNTED_EVENTS.items()},
             "untimed_leaks": self._untimed,
             "audit_modes": sorted(self._audits),
-            "by_user": [user(uid) | sums for uid, sums in _worst_first(self._users)],
-            "by_program": [{"program": program} | sums for program, sums in _worst_first(self._programs)],
-            "by_node": [{"node": node} | sums for node, sums in _worst_first(self._leaking_nodes)],
-            "by_job": [job(key) | sums for key, sums in _worst_first(self._jobs)],
-            "by_gpu": [{"node": node, "gpu": gpu} | sums for (node, gpu), sums in _worst_first(self._gpus)],
+            **sums,
             "processes": self._story.processes(self._selection),
             **{key: sum(file[key] for file in self._files) for key in ("damaged_lines", "newer_lines")},
             "files": self._files,
         }
 
 
-def _worst_first(sums: dict[Value, Sum]) -> list[tuple[Value, Document]]:
-    def order(key: Value) -> tuple[float, int, int, int, str]:
-        one = sums[key]
-        mib = (one.reclaimed_mib or 0) + (one.would_reclaim_mib or 0)
-        return -one.gpu_hours, -mib, -one.leaks, -(one.ended + one.finished + one.left + one.would_end), repr(key)
-
-    return [(key, sums[key].document()) for key in sorted(sums, key=order)]
+def _leak_id(seen: Sighting) -> tuple[str, str | None]:
+    return seen.node, seen.leak
