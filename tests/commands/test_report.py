@@ -339,7 +339,7 @@ def test_an_audit_leads_with_what_would_end_what_it_frees_and_what_was_at_work(o
         "1 leak did no work while gpuleash watched.",
         "The log does not say whether 1 leak did any work.",
         "",
-        "Still at work",
+        "Seen to work",
         "USER SCRIPT LAST JOB ON LEAKS WOULD END",
         "ana save.py 41 node1 2 4",
         "",

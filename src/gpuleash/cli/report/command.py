@@ -4,7 +4,7 @@ With no FILE it reads this node's log and its rotations. Files may be compressed
 come from many nodes, as pdsh, clush or kubectl logs print them. A damaged line is counted and skipped.
 
 After Mode=audit or warn, it first says what Mode=enforce would have ended, what that would have freed, and which
-of it was still at work. A GPU's time counts once in each row, however many leaks pinned it.
+of it was seen to work. A GPU's time counts once in each row, however many leaks pinned it.
 
 A TIME is an age (30m, 12h, 7d, 2w), today, yesterday, a date (2026-03-01) or a date and time (2026-03-01T14:30).
 It is local unless it has a zone, and a day starts at midnight.

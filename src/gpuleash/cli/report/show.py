@@ -56,10 +56,13 @@ def report(document: Document, selection: Selection, top: int) -> None:
     total = document["total"]
     if selection.job:
         show_job.story(document["processes"], selection)
-    if total["would_end"] or total["rank_would_end"]:
+    if total["would_end"]:
         for line in _what_enforcing_would_do(document):
             tables.say(line)
-        _table("Still at work", WORKED, ["leaks", "would_end"], document["worked"], top)
+        _table("Seen to work", WORKED, ["leaks", "would_end"], document["worked"], top)
+        print()
+    if total["rank_would_end"]:
+        tables.say(_what_reap_at_rank_would_do(total))
         print()
     for line in (_headline(document), *_outcomes(total), *_gaps(document)):
         tables.say(line)
@@ -71,17 +74,18 @@ def report(document: Document, selection: Selection, top: int) -> None:
 def _what_enforcing_would_do(document: Document) -> Iterator[str]:
     total, audit = document["total"], document["audit"]
     modes = " and ".join(f"Mode={mode}" for mode in document["audit_modes"])
-    if total["would_end"]:
-        ended = f"{text.processes(total['would_end'])} in {plural(audit['leaks'], 'leak')}"
-        yield f"Mode=enforce would have ended {ended}. {modes} signalled nothing."
-        yield _what_it_would_free(total["would_reclaim_mib"], audit["gpu_hours"])
-        yield from _what_worked(audit)
-    if total["rank_would_end"]:
-        size = tables.size(total["rank_would_reclaim_mib"])
-        freed = f", and freed {size} of GPU memory" if size else ""
-        workers = f"{text.processes(total['rank_would_end'])} that dead ranks left in running steps"
-        yield f"Mode=enforce with ReapAt=rank would have ended {workers}{freed}."
-        yield "Mode=enforce alone leaves those while their step runs."
+    ended = f"{text.processes(total['would_end'])} in {plural(audit['leaks'], 'leak')}"
+    yield f"Mode=enforce would have ended {ended}. {modes} signalled nothing."
+    yield _what_it_would_free(total["would_reclaim_mib"], audit["gpu_hours"])
+    yield from _what_worked(audit)
+
+
+def _what_reap_at_rank_would_do(total: Document) -> str:
+    workers = f"{text.processes(total['rank_would_end'])} that dead ranks left"
+    size = tables.size(total["rank_would_reclaim_mib"])
+    freed = f", and freed {size} of GPU memory" if size else ""
+    alone = "Mode=enforce alone leaves those while their step runs."
+    return f"Mode=enforce with ReapAt=rank would have ended {workers}{freed}. {alone}"
 
 
 def _what_it_would_free(mib: int | None, gpu_hours: float) -> str:
