@@ -6,16 +6,19 @@ import fcntl
 import functools
 import json
 import math
+import signal
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from lab.cluster import Cluster, has_cgroup_v1
+from lab.node import GPUS
 from lab.nvml import add_nvml
 from lab.product import Product
-from lab.waiting import until
+from lab.waiting import PATIENCE, until
 
 STOPWATCH = Path(__file__).with_name("stopwatch.py").read_text()
 CROWD = """
@@ -56,10 +59,10 @@ class Row(NamedTuple):
         return {"x": self.ours / self.baseline, "s": self.ours - self.baseline}.get(self.unit, self.ours)
 
     def __str__(self) -> str:
-        times = f"{self.ours * 1000:,.0f} ms against {self.baseline * 1000:,.0f} ms" * (self.unit in ("x", "s"))
         unit = "\N{MULTIPLICATION SIGN}" if self.unit == "x" else f" {self.unit}"
-        missed = " MISSED" * (self.figure > self.limit)
+        missed = " MISSED" if self.figure > self.limit else ""
         limit = f"{self.limit:g}{unit}" if self.limit < math.inf else "none"
+        times = f"{self.ours * 1000:,.0f} ms against {self.baseline * 1000:,.0f} ms" if self.unit in ("x", "s") else ""
         return f"| {self.name} | {self.figure:.3g}{unit}{missed} | {limit} | {times} |"
 
 
@@ -79,7 +82,7 @@ def stopwatch(cluster: Cluster, rounds: int, *commands: str, user: str = "root",
 
 def add_crowd(cluster: Cluster, size: int, orphans: bool = False) -> None:
     """A live job of `size` processes with 100 fds each."""
-    ending = "open('crowd', 'w')" + "; os.wait()" * (not orphans)
+    ending = "open('crowd', 'w')" if orphans else "open('crowd', 'w'); os.wait()"
     cluster.submit(f'python3 -c "$CROWD" {size}; sleep 900', CROWD=CROWD + ending)
     cluster.wait_file("crowd")
 
@@ -105,6 +108,7 @@ def busy_epilog(product: Product) -> Iterator[Row]:
     with Cluster(product, "") as cluster:
         add_crowd(cluster, 3000, orphans=True)
         (ours, _), (fuser, _) = stopwatch(cluster, 9, epilog, "fuser /dev/nvidia0")
+        assert not cluster.log()
         yield Row("Clean Epilog beside 3,000 orphans of a live job, against `fuser`", ours, fuser, 0.1)
 
 
@@ -132,6 +136,7 @@ def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> lis
             cluster.start(submit).wait(900)
             seconds = time.perf_counter() - began
             assert cluster.ok("squeue -h -t all -o %T").split() == ["COMPLETED"] * 200
+            assert not cluster.log("notice"), cluster.notices()  # A hook that gives up early is fast too.
             return seconds
 
     idle = {"Prolog": "/bin/true", "Epilog": "/bin/true"}
@@ -140,25 +145,37 @@ def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> lis
 
 
 def short_jobs(product: Product) -> Iterator[Row]:
-    ours, plain, hooked = many_jobs(product, 3, "--gres=gpu:1 --wrap 'srun sleep 0.5'")
-    yield Row("200 half-second jobs on 4 GPUs, end to end, against no gpuleash", ours, plain, 1.3)
+    ours, plain, hooked = many_jobs(product, 3, f"--gres=gpu:{GPUS // 4} --wrap 'srun sleep 0.5'")
+    yield Row("200 half-second jobs, 4 at a time, end to end, against no gpuleash", ours, plain, 1.3)
     yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, 1.3)
 
 
 def empty_jobs(product: Product) -> Iterator[Row]:
-    """With every core busy starting jobs, this measures the start of an interpreter per job."""
+    """With every core busy starting jobs, most of the cost is the start of an interpreter for each Epilog."""
     ours, plain, hooked, shim, python = many_jobs(product, 5, "--wrap true", "/bin/true", "/run/bare-python")
-    yield Row("200 empty jobs, 64 at a time, against no gpuleash", ours, plain, 1.8)
-    yield Row("The same with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
-    yield Row("The same with gpuleash, but `/bin/true` as Epilog", shim, plain, math.inf)
-    yield Row("The same with gpuleash, but an Epilog that only starts Python", python, plain, math.inf)
+    yield Row("200 empty jobs, 64 at a time, against an Epilog that only starts Python", ours, python, 1.3)
+    yield Row("The same jobs, against no gpuleash", ours, plain, math.inf)
+    yield Row("That figure with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
+    yield Row("That figure with gpuleash, but `/bin/true` as Epilog", shim, plain, math.inf)
+    yield Row("That figure with gpuleash, but an Epilog that only starts Python", python, plain, math.inf)
 
 
 def seconds_to_free(cluster: Cluster, rank: int) -> float:
+    """From the rank's death. A blocking flock returns at the very moment, where polling would blur it."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"the GPU is still pinned after {PATIENCE} s")
+
+    assert cluster.pinned(), "the rank does not hold the GPU that is watched"
+    signal.signal(signal.SIGALRM, give_up)
     with cluster.path("/dev/nvidia0").open("rb") as device:
-        began = float(cluster.ok(f"echo $EPOCHREALTIME; kill -KILL {rank}", "root"))
-        fcntl.flock(device, fcntl.LOCK_EX)
-        return time.time() - began
+        signal.alarm(PATIENCE)
+        try:
+            began = float(cluster.ok(f"echo $EPOCHREALTIME; kill -KILL {rank}", "root"))
+            fcntl.flock(device, fcntl.LOCK_EX)
+            return time.time() - began
+        finally:
+            signal.alarm(0)
 
 
 def crashed_rank(product: Product) -> Iterator[Row]:
@@ -197,7 +214,13 @@ def rank_watcher(product: Product) -> Iterator[Row]:
         add_crowd(cluster, 3000, orphans=True)
         cluster.submit("srun --gpuleash=rank hold rank --attached")
         cluster.pid("rank")
-        watcher = int(until(lambda: cluster.run("pgrep -u root python", "root").out, "the watcher"))
+
+        def only_hook() -> str:
+            """The Prolog's and the step's other hooks are Pythons too, and soon end."""
+            pids = cluster.run("pgrep -u root python", "root").out.split()
+            return pids[0] if len(pids) == 1 else ""
+
+        watcher = until(only_hook, "the watcher")
         reading = f"echo $EPOCHREALTIME $(cat /proc/{watcher}/schedstat)"
         first, last = cluster.ok(f"sleep 3; {reading}; sleep 20; {reading}", "root").splitlines()
         seconds, nanoseconds = (float(last.split()[index]) - float(first.split()[index]) for index in (0, 1))
@@ -208,7 +231,7 @@ def next_job(product: Product) -> Iterator[Row]:
     def beside(forgotten: str, leash: bool) -> Callable[[], float]:
         def measure() -> float:
             with Cluster(product, "", {"KillWait": 30}, leash=leash, prepare=add_nvml) as cluster:
-                cluster.submit(f"{forgotten} >/dev/null 2>&1 & sleep 1; echo $EPOCHREALTIME >ended")
+                cluster.submit(f"{forgotten} >/dev/null 2>&1 & sleep 1; kill -0 $! && echo $EPOCHREALTIME >ended")
                 ended = float(until(lambda: cluster.read("ended"), "ana's job to end"))
                 until(lambda: cluster.job_state(1) != "RUNNING", "Slurm to hear of it")
                 cluster.submit("echo $EPOCHREALTIME >began", "ben")
@@ -243,11 +266,13 @@ def ranks_together(product: Product) -> Iterator[Row]:
 
 
 def leftovers(product: Product) -> Iterator[Row]:
+    """With a grace, both would spend the same 5 s on an idle parent, which would hide how the work grows."""
     peaks = []
-    with Cluster(product, "", {"Epilog": None}) as cluster:
+    with Cluster(product, "GraceSeconds=0", {"Epilog": None}) as cluster:
 
         def sweep(count: int) -> float:
             job = cluster.complete(f"hold leak --workers {count - 1}")
+            assert cluster.pinned()
             ((seconds, mib),) = stopwatch(cluster, 1, f"{cluster.hooks}/epilog", job=job)
             assert not cluster.pinned()
             peaks.append(mib)
@@ -259,22 +284,35 @@ def leftovers(product: Product) -> Iterator[Row]:
         yield Row("Its peak memory with 1,260", max(peaks), 1, HOOK_MIB, "MiB")
 
 
+MEASURES = (
+    quiet_epilog,
+    busy_epilog,
+    clean_step,
+    short_jobs,
+    empty_jobs,
+    crashed_rank,
+    rank_watcher,
+    next_job,
+    ranks_together,
+    leftovers,
+)
+
+
 def report(product: Product, only: str) -> bool:
+    """Run the measures that have `only` in their name. Returns whether all could be taken, and met their limits."""
+    chosen = [measure for measure in MEASURES if only in measure.__name__]
+    if not chosen:
+        print(f"No measure has '{only}' in its name. They are: {', '.join(each.__name__ for each in MEASURES)}.")
+        return False
     print("\n| Measure | Figure | Limit | Times |\n|---|---|---|---|", flush=True)
     passed = True
-    for measure in (
-        quiet_epilog,
-        busy_epilog,
-        clean_step,
-        short_jobs,
-        empty_jobs,
-        crashed_rank,
-        rank_watcher,
-        next_job,
-        ranks_together,
-        leftovers,
-    ):
-        for row in measure(product) if only in measure.__name__ else ():
-            print(row, flush=True)
-            passed &= row.figure <= row.limit
+    for measure in chosen:
+        try:
+            for row in measure(product):
+                print(row, flush=True)
+                passed &= row.figure <= row.limit
+        except (AssertionError, TimeoutError):  # The other measures still say something.
+            traceback.print_exc()
+            print(f"| {measure.__name__} | FAILED | | |", flush=True)
+            passed = False
     return passed
