@@ -1,4 +1,4 @@
-"""/etc/slurm/gpuleash.conf. Every hook reads it, so this does without the re module."""
+"""What gpuleash.conf means. Every hook reads it, so this does without the re module."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from gpuleash.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 PATH = "/etc/slurm/gpuleash.conf"
@@ -15,6 +16,7 @@ MOST_BYTES = 1 << 20
 MOST_SECONDS = 3600
 MOST_QUOTED = 100  # Characters of the admin's text in a message.
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\xad"))  # They come with text pasted from a web page.
 
 KEYS = {
     "Mode": "mode",
@@ -65,6 +67,7 @@ class Settings:
     log_file: str = "/var/log/gpuleash.jsonl"
     metrics_file: str = ""
     partitions: dict[str, Settings] = {}  # noqa: RUF012 (never changed in place)
+    hostlists: tuple[str, ...] = ()  # Those of the NodeName lines, for `doctor` to check.
 
     def __init__(self, **values: object) -> None:
         vars(self).update(values)
@@ -83,10 +86,14 @@ class Settings:
         return all(each.mode == "off" for each in (self, *self.partitions.values()))
 
     def of_partition(self, name: str | None) -> Settings:
-        """For a job whose partition is not known, do only what every partition allows."""
-        if name or not self.partitions:
-            return self.partitions.get(name or "", self)
-        return Settings(**_gentlest([each._values() for each in (self, *self.partitions.values())]))
+        """A job that was submitted to `a,b` gets only what both allow, and one with no name what all allow."""
+        if not self.partitions:
+            return self
+        if name:
+            rivals = [self.partitions.get(each, self) for each in name.split(",")]
+        else:
+            rivals = [self, *self.partitions.values()]
+        return rivals[0] if len(rivals) == 1 else Settings(**_gentlest([each._values() for each in rivals]))
 
     def _values(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in KEYS.values()}
@@ -116,19 +123,13 @@ def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.
     if len(raw) > MOST_BYTES:
         raise SettingsError(f"{path}: larger than {MOST_BYTES} bytes, so it is probably some other file")
     text = raw.decode("utf-16", "replace") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else os.fsdecode(raw)
-    lines = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = text.translate(INVISIBLE).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     reading = _Reading(node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0])
-    carried: list[str] = []
-    for number, line in enumerate([*lines, ""], 1):
+    for number, line in _joined(lines, reading):
         try:
-            line = _split(line, "#")[0].strip()
-            carried.append(line.removesuffix("\\"))
-            if not line.endswith("\\"):
-                line, carried = "".join(carried), []
-                if line:
-                    reading.take(_pairs(line), min(number, len(lines)))
+            reading.take(line, number)
         except ValueError as error:
-            reading.fail(min(number, len(lines)), error)
+            reading.fail(number, error)
     base = {"grace_seconds": max(Settings.grace_seconds, least_grace), **reading.general, **reading.this_node}
     if reading.failure:
         failure = SettingsError(printable(f"{path}, {reading.failure}"))
@@ -137,7 +138,34 @@ def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.
     partitions = {
         name: Settings(**base | _gentlest([reading.this_node, own])) for name, own in reading.partitions.items()
     }
-    return Settings(**base, partitions=partitions)
+    return Settings(**base, partitions=partitions, hostlists=tuple(reading.hostlists))
+
+
+def _joined(lines: list[str], reading: _Reading) -> Iterator[tuple[int, str]]:
+    """The lines that say something, without their comments. As in slurm.conf, a backslash continues one."""
+    carried: list[str] = []
+    for count, typed in enumerate([*lines, ""], 1):
+        number = min(count, len(lines))
+        try:
+            line = _without_comment(typed)
+        except ValueError as error:
+            reading.fail(number, error)
+            continue
+        key, equals, _ = line.partition("=")
+        if carried and equals and key.strip().isalpha():  # A new setting, and no part of the value before it.
+            carried.append(" ")
+        carried.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            whole, carried = "".join(carried), []
+            if whole.strip():
+                yield number, whole
+
+
+def _without_comment(line: str) -> str:
+    before, *comment = _split(line, "#")
+    if comment and before.endswith("\\"):
+        raise ValueError("a backslash does not protect a #. Put a value that has one in quotes")
+    return before.rstrip()
 
 
 class _Reading:
@@ -147,15 +175,22 @@ class _Reading:
         self.general: dict[str, Any] = {}
         self.this_node: dict[str, Any] = {}
         self.partitions: dict[str, dict[str, Any]] = {}
+        self.hostlists: list[str] = []
         self.failure = ""
         self._node = node
+        self._place_indent: int | None = None  # That of the line before, if it was for some nodes or a partition.
         self._set_on: dict[tuple[str, str, str], int] = {}
 
     def fail(self, number: int, error: ValueError) -> None:
         self.failure = self.failure or f"line {number}: {error}"
 
-    def take(self, pairs: list[tuple[str, str]], number: int) -> None:
+    def take(self, line: str, number: int) -> None:
+        pairs, indent = _pairs(line.strip()), len(line) - len(line.lstrip())
         kind, place, values = SPELLINGS.get(pairs[0][0].lower(), ""), "", self.general
+        if kind not in PLACES and self._place_indent is not None and indent > self._place_indent:
+            advice = "End the line above with \\ to continue it, or take the indent away"
+            self.fail(number, ValueError(f"this line is indented, yet it would hold everywhere. {advice}"))
+        self._place_indent = indent if kind in PLACES else None
         if kind in PLACES:
             place, pairs = _unquote(pairs[0][1]), pairs[1:]
             values = self._values_at(kind, place)
@@ -173,7 +208,7 @@ class _Reading:
                 if first := self._set_on.get((kind, place, key)):
                     raise ValueError(f"{key} is already set on line {first}. Keep one of the two")
                 self._set_on[kind, place, key] = number
-                values[KEYS[key]] = _value(key, _unquote(value), self._node)
+                values[KEYS[key]] = _value(key, value.strip(), self._node)
             except ValueError as error:
                 self.fail(number, error)
 
@@ -183,6 +218,7 @@ class _Reading:
         if kind == "NodeName":
             from gpuleash import hostlist
 
+            self.hostlists.append(place)
             return self.this_node if hostlist.contains(place, self._node) else {}
         if len(place.split()) > 1 or _has_any(place, ",;*?[]="):
             raise ValueError(f"{kind} cannot be {_quoted(place)}. Name one partition, and give each its own line")
@@ -256,7 +292,9 @@ def _known_key(typed: str) -> str:
     return key
 
 
-def _value(key: str, value: str, node: str) -> object:
+def _value(key: str, typed: str, node: str) -> object:
+    value = _unquote(typed)
+    quoted = value != typed
     if key == "Drain" and value.lower() in BOOLEANS:
         return BOOLEANS[value.lower()]
     if key in CHOICES:
@@ -272,15 +310,16 @@ def _value(key: str, value: str, node: str) -> object:
     if key == "MetricsFile" and value.lower() in ("", "none"):
         return ""
     if key.endswith("File"):
-        return _absolute(key, value).replace("%n", node)
+        return _absolute(key, value, quoted).replace("%n", node)
     if value.lower() == "none":
         return ()
     if value.startswith("[") and value.endswith("]"):  # A list, as YAML and templates write it.
         value = value[1:-1]
-    return tuple(_entry(key, entry) for piece in _split(value, ",") if (entry := _unquote(piece)))
+    pieces = (piece.strip() for piece in _split(value, ","))
+    return tuple(_entry(key, entry, quoted or entry != piece) for piece in pieces if (entry := _unquote(piece)))
 
 
-def _entry(key: str, entry: str) -> str:
+def _entry(key: str, entry: str, quoted: bool) -> str:
     """An entry that would silently match nothing is refused."""
     users = key == "ExemptUsers"
     if ";" in entry or " /" in entry or ":/" in entry or (users and (len(entry.split()) > 1 or _has_any(entry, ":|"))):
@@ -291,7 +330,7 @@ def _entry(key: str, entry: str) -> str:
         if several or entry == "@" or entry[0] in "%+-!$^<" or _has_any(entry, '/="'):
             raise ValueError(f"{key} cannot have {_quoted(entry)}. Give whole names, uids or @group, with commas")
         return entry
-    _absolute(key, entry)
+    _absolute(key, entry, quoted)
     ranges = [inside for piece in entry.split("[")[1:] if "-" in (inside := piece.partition("]")[0])]
     if key == "ExemptPrograms" and (ranges or _has_any(entry, "*?")) and not os.path.lexists(entry):
         raise ValueError(f"{key} takes no pattern such as {_quoted(entry)}. Give each program's whole path")
@@ -301,7 +340,23 @@ def _entry(key: str, entry: str) -> str:
     return entry
 
 
-def _absolute(key: str, path: str) -> str:
+def _absolute(key: str, path: str, quoted: bool) -> str:
     if not path.startswith("/") or path.endswith("/") or "\0" in path:
         raise ValueError(f"{key} cannot be {_quoted(path)}. Give the whole path of a file, starting with /")
+    if not quoted and not _is_one_path(path):
+        raise ValueError(
+            f"{key} has text after its path, in {_quoted(path)}. Start a comment with #, or put an odd path in quotes"
+        )
     return path
+
+
+def _is_one_path(path: str) -> bool:
+    """A space or a separator ends a path, unless a file or a directory really has it in its name."""
+    directory, name = os.path.split(path)
+    if _has_break(name):
+        return os.path.lexists(path)
+    return not _has_break(directory) or os.path.isdir(directory)
+
+
+def _has_break(text: str) -> bool:
+    return any(map(str.isspace, text)) or _has_any(text, ',;"')

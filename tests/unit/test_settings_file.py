@@ -49,6 +49,9 @@ TYPED = {
     "no last newline": CLEAN.strip().encode(),
     "one line": CLEAN.replace("\n", " ").encode(),
     "continued": CLEAN.replace(",", ",\\\n    ").encode(),
+    "continued with no space": CLEAN.replace("\n", "\\\n").encode(),
+    "continued and indented": CLEAN.replace("\n", "\\\n\t").encode(),
+    "pasted from a web page": CLEAN.replace("ana", "ana\u200b").replace("=", "\xa0=").encode(),
     "lower-case keys": each_line(lambda key, value: f"{key.lower()}={value}"),
     "upper case": each_line(lambda key, value: f"{key.upper()}={value.upper() if value.isalpha() else value}"),
     "spaces": each_line(lambda key, value: f"\t{key} = {value.replace(',', ' , ')}  "),
@@ -118,6 +121,17 @@ def test_an_empty_file_gives_the_defaults(text):
         ("NodeName=gpu[1-] Mode=off", "not a range"),
         ("NodeName=gpu1 gpu2 Mode=off", "as in slurm.conf"),
         ("LogFile=~/log", "starting with /"),
+        ("LogFile=/var/log/x the log", "text after its path"),
+        ("LogFile=/var/log/x ; see docs/log.md", "text after its path"),
+        ("LogFile=/var/log/x,Mode=audit", "text after its path"),
+        ("LogFile=/var/log/x Mode: audit", "text after its path"),
+        ("LogFile=/var/log/x Grace_Seconds=9", "text after its path"),
+        ("MetricsFile=/var/x.prom;", "text after its path"),
+        ("ExemptPrograms=/usr/bin/Xorg (the desktop),/bin/sleep", "text after its path"),
+        ("ExemptPrograms=/usr/bin/python3 serve.py", "text after its path"),
+        ("ExemptPrograms=/bin/a\t/bin/b", "text after its path"),
+        ("Devices=/dev/accel* TPUs", "text after its path"),
+        (r"ExemptPrograms=/opt/a\#b", "in quotes"),
         ("Mode=\x1b[2J", "'\\x1b[2J'"),
     ],
 )
@@ -155,6 +169,29 @@ def test_any_file_gives_settings_or_a_printable_error(pieces):
 )
 def test_a_value_is_read_as_meant(line, meaning):
     assert settings.parse(line.encode(), node="gpu7") == settings.Settings(**meaning)
+
+
+def test_a_path_with_a_space_needs_quotes_unless_it_is_there(tmp_path):
+    text = f"LogFile={tmp_path}/my logs/x\nExemptPrograms={tmp_path}/my logs/a b".encode()
+    with pytest.raises(settings.SettingsError, match=r"line 1: .* in quotes"):
+        settings.parse(text)
+    assert settings.parse(b'LogFile="/my logs/a b"').log_file == "/my logs/a b"
+    (tmp_path / "my logs").mkdir()
+    (tmp_path / "my logs/a b").touch()
+    assert settings.parse(text).exempt_programs == (f"{tmp_path}/my logs/a b",)
+
+
+def test_a_line_indented_under_a_partitions_is_not_taken_for_a_general_one():
+    with pytest.raises(settings.SettingsError, match="line 2: this line is indented"):
+        settings.parse(b"PartitionName=a Scope=gpu\n  ReapAt=rank")
+    assert settings.parse(b"PartitionName=a Scope=gpu \\\n  ReapAt=rank").partitions["a"].reap_at == "rank"
+    assert settings.parse(b"  PartitionName=a Scope=gpu\n  ReapAt=rank").reap_at == "rank"
+
+
+def test_a_job_submitted_to_several_partitions_gets_the_gentlest_of_those():
+    chosen = settings.parse(b"PartitionName=a Mode=warn\nPartitionName=b GraceSeconds=90\nPartitionName=c Mode=off")
+    assert chosen.of_partition("a,b") == settings.Settings(mode="warn", grace_seconds=90)
+    assert chosen.of_partition("other,b") == settings.Settings(grace_seconds=90)
 
 
 def test_settings_are_equal_only_if_every_partition_is():
