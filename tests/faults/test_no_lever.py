@@ -5,16 +5,6 @@ import json
 import pytest
 
 FORGOTTEN = 9999
-MANY_FDS = """
-import ctypes, os, resource, threading, time
-from gpuleash.node.gpus import MOST_FDS
-resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-for _ in range(1000):
-    os.dup(0)
-for _ in range(MOST_FDS // 1000 + 1):
-    threading.Thread(target=lambda: (ctypes.CDLL(None).unshare(0x400), time.sleep(900))).start()
-open("big.pid", "w").write(str(os.getpid()))
-"""
 
 
 def test_another_users_mark_counts_for_nothing(cluster):
@@ -85,11 +75,3 @@ def test_root_follows_no_symlink_of_a_users(cluster, key, plant):
     cluster.complete("hold leak")
     assert not cluster.pinned()
     assert cluster.read("/run/secret/file") == "precious"
-
-
-def test_reaching_the_limit_on_fds_is_reported(cluster):
-    cluster.start('exec python -c "$CODE"', CODE=MANY_FDS)
-    pid = cluster.pid("big")
-    cluster.complete("hold leak")
-    assert not cluster.pinned()
-    assert f"such as pid {pid}: " in cluster.notices()

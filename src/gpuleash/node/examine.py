@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import stat
+import time
 
 from gpuleash.model import Key, Process, Trace
-from gpuleash.node import deadline, privilege, proc
-from gpuleash.node.gpus import MOST_FDS, Devices, Holdings, TooMuch
+from gpuleash.node import blocked, deadline, fds, privilege, proc, script
+from gpuleash.node.gpus import Devices
 from gpuleash.node.proc import GONE
 from gpuleash.text import decode
 
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
 MOST_ENVIRON_BYTES = 8 << 20  # Above the most that exec accepts.
-READ_SECONDS = 3.0  # For all the reads of one process.
+HANG_SECONDS = 3.0  # With no progress in reading one process.
+LOOK_SECONDS = 30.0  # A user can open fds without end. After this long, large processes are left to the next look.
+CATCH_UP_SECONDS = 2.0  # The same, for a look that follows such a one.
 HANGS = "reading it hangs"
-OPEN_FILES = ("program", "devices", "has_context", "sockets", "reads", "writes", "jammed", "queued", "unseen")
-ENVIRONMENT = ("job", "job_uid", "cluster", "gpus")
+TOO_LARGE = "there was no time to read all its fds and mappings"
 
 
 def parse_environ(raw: bytes) -> dict[str, object]:
@@ -45,7 +46,9 @@ class Examiner:
     def __init__(self, globs: tuple[str, ...] = ()) -> None:
         self._devices = Devices(globs)
         self._last: dict[Key, Process] = {}
+        self._readings: dict[int, _Reading] = {}
         self._wedged: set[int] = set()
+        self._put_off: list[int] = []  # Those that the last look had no time for.
         self.traces: dict[Key, Trace] = {}
 
     def examine(
@@ -56,25 +59,20 @@ class Examiner:
     ) -> dict[int, Process]:
         """Those that have ended meanwhile are left out. The fds of an unmarked process of `live_jobs` stay unread."""
         found = {process.pid: process for process in processes}
-        learnt: dict[int, dict[str, object]] = {pid: {} for pid in found}
+        time_is_up = time.monotonic() + (CATCH_UP_SECONDS if self._put_off else LOOK_SECONDS)
+        readings = {pid: _Reading(p, self._devices, time_is_up, wants_environ(p)) for pid, p in found.items()}
+        earlier, wedged = self._readings, self._wedged
 
-        def look(pid: int) -> None:
-            facts, reading = (
-                learnt[pid],
-                _Reading(found[pid], self._devices, learnt[pid], self._last, pid in self._wedged),
-            )
-            try:
-                reading.run(wants_environ(found[pid]), live_jobs)
-            except GONE:
-                facts.update(start=None, unseen="")
-            except TooMuch as limit:
-                facts["unseen"] = f"it has {limit}"
-            except (OSError, ValueError) as error:
-                facts["unseen"] = str(error)
-
-        stuck = deadline.each(look, list(found), READ_SECONDS)
-        self._wedged = self._wedged.intersection(found).union(stuck)
-        examined = {pid: p.but(**learnt[pid] | ({"unseen": HANGS} if pid in stuck else {})) for pid, p in found.items()}
+        # The one that used up the last look's time comes last.
+        place = {pid: len(self._put_off) - at for at, pid in enumerate(self._put_off)}
+        order = sorted(found, key=lambda pid: place.get(pid, 0))
+        stuck = deadline.each(
+            lambda pid: readings[pid].run(earlier.get(pid), pid in wedged, live_jobs), order, HANG_SECONDS
+        )
+        self._readings, self._wedged = readings, wedged.intersection(found).union(stuck)
+        examined = {pid: p.but(**readings[pid].facts) for pid, p in found.items()}
+        examined |= {pid: examined[pid].but(unseen=HANGS) for pid in stuck}
+        self._put_off = [pid for pid in order if examined[pid].unseen == TOO_LARGE]
         examined = {pid: p for pid, p in examined.items() if p.start is not None or p.unseen}
         # One copy of a process that has not changed, however many snapshots have it.
         examined = {pid: self._last[p.key] if self._last.get(p.key) == p else p for pid, p in examined.items()}
@@ -91,118 +89,174 @@ class Examiner:
 
 
 class _Reading:
-    """Fills in `facts`, the safest reads first."""
+    """One look at one process. It fills in `facts`, the safest reads first."""
 
-    def __init__(
-        self, process: Process, devices: Devices, facts: dict[str, object], last: dict[Key, Process], wedged: bool
-    ) -> None:
-        self._process, self._devices, self._facts, self._last, self._wedged = process, devices, facts, last, wedged
+    def __init__(self, process: Process, devices: Devices, time_is_up: float, environ: bool) -> None:
+        self._process, self._devices, self._wants_environ = process, devices, environ
+        self._pace = deadline.Pace(time_is_up)
+        self.facts: dict[str, object] = {}
+        self._complete = False  # All was read, so a later look can build on this one.
+        self._tables: dict[str, fds.Table] = {}  # By thread.
+        self._mapped: set[str] = set()  # Devices.
+        self._address_space = 0
 
-    def run(self, environ: bool, live_jobs: frozenset[int]) -> None:
-        process, facts = self._process, self._facts
-        if self._wedged and (process.pid, 0) in self._last:  # Even its start time could not be read.
-            return facts.update(unseen=HANGS)
-        # Reads through the folder fail once the process is gone, so all of this is about one process, even if the
-        # pid has been reused since the scan.
-        self._folder = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
+    def run(self, earlier: _Reading | None, wedged: bool, live_jobs: frozenset[int]) -> None:
+        if wedged and earlier and earlier.facts.get("start") is None:  # Even its start time could not be read.
+            return self.facts.update(unseen=HANGS)
         try:
-            found, cpu = proc.Stat(self._read("stat")), proc.cpu_used(process.pid) or 0.0
-            before = self._last.get((process.pid, found.start))
-            if found.dead or not (before or self._is_as_scanned()):
-                raise ProcessLookupError
-            facts.update(start=found.start, name=found.name, session=found.session, terminal=found.terminal, cpu=cpu)
-            facts.update(forked=bool(found.flags & proc.PF_FORKNOEXEC))
-            if self._wedged and before:
-                return facts.update({field: getattr(before, field) for field in OPEN_FILES + ENVIRONMENT})
-            if before and before.cpu == cpu and found.state == "S" and not (before.running or before.on_disk):
-                kept = (*OPEN_FILES, *ENVIRONMENT, "written", "exiting")
-                return facts.update({field: getattr(before, field) for field in kept})
+            # Reads through the folder fail once the process is gone, so all of this is about one process, even if the
+            # pid has been reused since the scan.
+            self._folder = os.open(f"/proc/{self._process.pid}", os.O_RDONLY | os.O_DIRECTORY)
             try:
-                self._read_private(environ, live_jobs)
-            except PermissionError:
-                if not privilege.as_owner(process.pid, lambda: self._read_private(environ, live_jobs)):
-                    facts["unseen"] = "permission denied"
-            # An exiting process drops its memory first, after which /proc shows nothing of it, or denies it.
-            if not facts.get("devices") and all(each.flags & proc.PF_EXITING for _, each in self._threads()):
-                facts.update(exiting=True, unseen="")
-        finally:
-            os.close(self._folder)
+                self._read_all(earlier, wedged, live_jobs)
+            finally:
+                os.close(self._folder)
+        except GONE:
+            self.facts.update(start=None, unseen="")
+        except deadline.TimeIsUp:
+            self.facts["unseen"] = TOO_LARGE
+        except (OSError, ValueError) as error:
+            self.facts["unseen"] = str(error)
+
+    def _read_all(self, earlier: _Reading | None, wedged: bool, live_jobs: frozenset[int]) -> None:
+        process, facts = self._process, self.facts
+        found, cpu = proc.Stat(self._read("stat")), proc.cpu_used(process.pid) or 0.0
+        status = proc.parse_status(process.pid, self._read("status"))
+        if earlier and earlier.facts.get("start") != found.start:
+            earlier = None
+        if found.dead or not (earlier or self._is_as_scanned(status)):
+            raise ProcessLookupError
+        facts.update(start=found.start, name=found.name, session=found.session, terminal=found.terminal, cpu=cpu)
+        facts.update(forked=bool(found.flags & proc.PF_FORKNOEXEC), wakes=status.wakes)
+        facts.update(handles_term=status.handles_term)
+        self._address_space = found.address_space
+        if wedged and earlier:
+            return facts.update(earlier.facts | facts | {"unseen": HANGS})
+        if earlier and not (found.state == "S" and self._can_build_on(earlier)):
+            earlier = None
+        if earlier and not self._has_run_since(earlier) and all(t.unchecked <= 0 for t in earlier._tables.values()):
+            self._complete, self._tables, self._mapped = True, earlier._tables, earlier._mapped
+            return facts.update(earlier.facts | facts)
+        try:
+            self._read_private(earlier, live_jobs)
+        except PermissionError:
+            if not privilege.as_owner(process.pid, lambda: self._read_private(earlier, live_jobs)):
+                facts["unseen"] = "permission denied"
+        # An exiting process drops its memory first, after which /proc shows nothing of it, or denies it.
+        if not facts.get("devices") and self._is_exiting():
+            self._complete = False
+            facts.update(exiting=True, unseen="")
+
+    def _is_exiting(self) -> bool:
+        if not proc.Stat(self._read("stat")).flags & proc.PF_EXITING:
+            return False
+        return all(each.flags & proc.PF_EXITING for each in self._threads().values())
+
+    def _can_build_on(self, earlier: _Reading) -> bool:
+        """Whether that look read all that this one wants, and the main thread has slept ever since."""
+        slept = self.facts["wakes"] is not None and self.facts["wakes"] == earlier.facts["wakes"]
+        return slept and earlier._complete and earlier._wants_environ == self._wants_environ
+
+    def _has_run_since(self, earlier: _Reading) -> bool:
+        return bool(self.facts["cpu"] != earlier.facts["cpu"] or earlier.facts["running"] or earlier.facts["on_disk"])
 
     def _read(self, name: str) -> bytes:
         if (raw := proc.read(name, self._folder)) is None:
             raise ProcessLookupError
         return raw
 
-    def _is_as_scanned(self) -> bool:
-        again = proc.parse_status(self._process.pid, self._read("status"), proc.parse_mark(self._read("limits")))
-        return (again.gid, again.mark) == (self._process.gid, self._process.mark)
+    def _is_as_scanned(self, status: Process) -> bool:
+        mark = proc.parse_mark(proc.read("limits", self._folder) or b"")  # gVisor may lack the file.
+        return (status.gid, mark) == (self._process.gid, self._process.mark)
 
-    def _threads(self) -> list[tuple[str, proc.Stat]]:
+    def _threads(self) -> dict[str, proc.Stat]:
         """Those that have not ended. A first thread that has shows nothing of the process, and the others all."""
         directory = os.open("task", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._folder)
         try:
-            raws = [(name, proc.read(f"task/{name}/stat", self._folder)) for name in os.listdir(directory)]
+            raws = [(name, proc.read(f"task/{name}/stat", self._folder)) for name in self._pace(os.listdir(directory))]
         finally:
             os.close(directory)
-        return [(name, each) for name, raw in raws if raw and (each := proc.Stat(raw)).state not in "ZX"]
+        return {name: each for name, raw in raws if raw and (each := proc.Stat(raw)).state not in "ZX"}
 
-    def _read_private(self, environ: bool, live_jobs: frozenset[int]) -> None:
-        """What needs ptrace rights."""
-        facts, folder, threads = self._facts, self._folder, self._threads()
-        states = {each.state for _, each in threads}
-        facts.update(running="R" in states, on_disk="D" in states)
-        for thread, _ in threads:
+    def _read_private(self, earlier: _Reading | None, live_jobs: frozenset[int]) -> None:
+        """What needs ptrace rights. Since `earlier`, only helper threads have run."""
+        facts, threads = self.facts, self._threads()
+        states = {each.state for each in threads.values()}
+        facts.update(running="R" in states, on_disk="D" in states, threads=len(threads))
+        for thread in threads:
             try:
-                facts["program"] = os.readlink(f"task/{thread}/exe", dir_fd=folder).removesuffix(" (deleted)")
+                program = os.readlink(f"task/{thread}/exe", dir_fd=self._folder).removesuffix(" (deleted)")
                 break
             except GONE:
                 continue
         else:
             return
-        if environ and not self._process.mark:
+        facts["program"] = program
+        if self._wants_environ and not self._process.mark:
             self._read_environ(thread)
             if facts["job"] in live_jobs:
+                facts["script"] = script.of(program, self._folder, thread)
                 return
-        held, allowance = Holdings(), MOST_FDS
-        try:
-            for other, _ in threads:  # A thread can have an fd table of its own.
-                try:
-                    allowance -= self._devices.in_fds(folder, other, held, allowance)
-                except GONE:
-                    continue
-                if held.devices:
-                    break
-            if not held.devices:
-                held.devices = self._devices.in_maps(folder, thread)
-            elif "nvidia-uvm" in held.devices:  # A fork inherits neither that mapping nor CUDA's threads.
-                named = any(each.name.startswith("cuda") for name, each in threads if int(name) != self._process.pid)
-                facts.update(devices=frozenset(held.devices), has_context=True)  # In case its maps hang.
-                facts["has_context"] = named or "nvidia-uvm" in self._devices.in_maps(folder, thread)
-        finally:
-            facts.update(devices=frozenset(held.devices), sockets=frozenset(held.sockets))
-        self._read_activity(held, [name for name, each in threads if each.state == "S"])
-        if environ and self._process.mark:
+        self._read_fds(threads, earlier)
+        self._read_activity(threads)
+        # From here on it is the process's memory that is read, which waits for a lock that a driver may hold.
+        self._read_maps(thread, threads, earlier)
+        if self._wants_environ and self._process.mark:
             self._read_environ(thread)
+        facts["script"] = earlier.facts["script"] if earlier else script.of(program, self._folder, thread)
+        self._complete = True
+
+    def _read_fds(self, threads: dict[str, proc.Stat], earlier: _Reading | None) -> None:
+        tables = fds.Tables(self._folder, self._devices, self._pace)
+        try:
+            tables.read(list(threads), earlier._tables if earlier else {}, not earlier or self._has_run_since(earlier))
+        finally:
+            self._tables = tables.of_thread
+            self.facts.update(
+                devices=frozenset(name for table in tables.distinct for name in table.devices),
+                sockets=frozenset(inode for table in tables.distinct for inode in table.sockets),
+                reads=frozenset(inode for table in tables.distinct for inode in table.reads.values()),
+                writes=frozenset(inode for table in tables.distinct for inode in table.writes.values()),
+            )
+
+    def _read_maps(self, thread: str, threads: dict[str, proc.Stat], earlier: _Reading | None) -> None:
+        """A fork inherits neither the mapping of nvidia-uvm nor CUDA's threads."""
+        opened = self._so_far().devices
+        self.facts["has_context"] = "nvidia-uvm" in opened  # In case its maps hang.
+        if earlier and earlier._address_space == self._address_space:
+            self._mapped = earlier._mapped
+        else:
+            self._mapped = self._devices.in_maps(self._folder, thread, self._pace)
+        named = any(each.name.startswith("cuda") for name, each in threads.items() if int(name) != self._process.pid)
+        self.facts["has_context"] = "nvidia-uvm" in self._mapped or (named and "nvidia-uvm" in opened)
+        self.facts["devices"] = opened | self._mapped
+
+    def _so_far(self) -> Process:
+        return self._process.but(**self.facts)
 
     def _read_environ(self, thread: str) -> None:
         with open(os.open(f"task/{thread}/environ", os.O_RDONLY, dir_fd=self._folder), "rb") as file:
             raw = file.read(MOST_ENVIRON_BYTES + 1)
         if len(raw) > MOST_ENVIRON_BYTES:
-            raise TooMuch(f"more than {MOST_ENVIRON_BYTES >> 20} MiB of environment")
-        self._facts.update(parse_environ(raw))
+            raise ValueError(f"it has more than {MOST_ENVIRON_BYTES >> 20} MiB of environment")
+        self.facts.update(parse_environ(raw))
 
-    def _read_activity(self, held: Holdings, sleepers: list[str]) -> None:
-        reads = frozenset(inode for inode, mode in held.pipes.values() if mode & stat.S_IRUSR)
-        writes = frozenset(inode for inode, mode in held.pipes.values() if mode & stat.S_IWUSR)
-        self._facts.update(reads=reads, writes=writes)
+    def _read_activity(self, threads: dict[str, proc.Stat]) -> None:
         try:
-            self._facts["written"] = int((proc.read("io", self._folder) or b"0 0 0 0").split()[3])
-            for thread in sleepers if reads & writes and self._facts["forked"] else ():
-                where = proc.read(f"task/{thread}/wchan", self._folder) or b""
-                if b"pipe" in where or b"futex" in where:
-                    self._facts["queued"] = True
-                if b"pipe_write" in where:  # `1 0x5 0x7f...`: the call's number, and then the fd.
-                    fd = int((proc.read(f"task/{thread}/syscall", self._folder) or b"0 -1").split()[1], 16)
-                    self._facts["jammed"] = self._facts.get("jammed") or held.pipes.get(str(fd), (0, 0))[0] in reads
-        except (PermissionError, IndexError):  # These only ever hurry a process.
-            pass
+            written = (proc.read("io", self._folder) or b"").partition(b"wchar:")[2].split()
+        except PermissionError:
+            written = []
+        self.facts["written"] = int(written[0]) if written else 0
+        if not self.facts["forked"]:
+            return
+        sleepers = [name for name, each in threads.items() if each.state == "S" and name in self._tables]
+        waits = {int(name): blocked.Wait(self._folder, name, self._tables[name]) for name in self._pace(sleepers)}
+        self.facts.update(
+            blocked_writing=frozenset(pipe for wait in waits.values() for pipe in wait.writing),
+            blocked_reading=frozenset(pipe for wait in waits.values() for pipe in wait.reading),
+            waits_for_lock=any(wait.lock for wait in waits.values()),
+            main_is_blocked=self._process.pid in waits and waits[self._process.pid].is_blocked,
+        )
+        known = self._so_far()
+        self.facts["jammed"] = any(wait.writing and wait.writing <= known.reads for wait in waits.values())
+        self.facts["queued"] = bool(known.reads & known.writes) and any(wait.is_blocked for wait in waits.values())

@@ -15,6 +15,7 @@ PF_KTHREAD = 0x200000
 SIGTERM_BIT = 1 << 14
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # Its inode is the same on every Linux.
 READ_BYTES = 16384
+UNKNOWN_ID = 65534  # Nobody: what the kernel itself shows for an id that it cannot name.
 
 
 class Stat:
@@ -31,17 +32,18 @@ class Stat:
         self.flags = int(fields[6])
         self.cpu_ticks = int(fields[11]) + int(fields[12])
         self.start = int(fields[19])
+        self.address_space = int(fields[20])  # Bytes.
         self._pid, self._threads = int(pid), int(fields[17])
 
     @property
     def dead(self) -> bool:
-        return self.state in "ZX" and _all_ended(self._pid, self._threads)
+        return self.state in "ZX" and (self._threads == 1 or _all_ended(self._pid))
 
 
-def _all_ended(pid: int, threads: int) -> bool:
+def _all_ended(pid: int) -> bool:
     """For a process whose first thread has ended. A debugger keeps the others as zombies too, with nothing open."""
     try:
-        names = os.listdir(f"/proc/{pid}/task") if threads > 1 else []
+        names = os.listdir(f"/proc/{pid}/task")
     except GONE:
         return True
     states = (read(f"/proc/{pid}/task/{name}/status") or b"\nState:\tX" for name in names)
@@ -79,22 +81,28 @@ def parse_status(pid: int, raw: bytes, mark: int = 0) -> Process:
     """The kernel escapes newlines in the name, so no name can forge a field."""
 
     def field(key: bytes) -> bytes:
-        at = raw.index(key) + len(key)
-        return raw[at : at + 32].split(None, 1)[0]
+        """It is empty if this kernel lacks it. gVisor has no signal masks, and Linux before 4.1 no NSpid."""
+        at = raw.find(key)
+        words = raw[at + len(key) : at + len(key) + 32].split(None, 1) if at >= 0 else []
+        return words[0] if words else b""
 
-    zombie = field(b"\nState:") in b"ZX"
+    zombie = field(b"\nState:") in (b"Z", b"X")
+    caught, blocked = field(b"\nSigCgt:"), field(b"\nSigBlk:")
+    # gVisor shows both counts, and leaves them at 0.
+    switches = int(field(b"\nvoluntary_ctxt_switches:") or 0) + int(field(b"\nnonvoluntary_ctxt_switches:") or 0)
     return Process(
         pid=pid,
-        ppid=int(field(b"\nPPid:")),
-        uid=int(field(b"\nUid:")),
-        name=decode(raw[len(b"Name:\t") : raw.index(b"\n")]),
-        gid=int(field(b"\nGid:")),
+        ppid=int(field(b"\nPPid:") or 0),
+        uid=int(field(b"\nUid:") or UNKNOWN_ID),
+        name=decode(raw.partition(b"\n")[0].removeprefix(b"Name:\t")),
+        gid=int(field(b"\nGid:") or UNKNOWN_ID),
         mark=mark,
         zombie=zombie,
-        dead=zombie and _all_ended(pid, int(field(b"\nThreads:"))),
-        is_thread=int(field(b"\nTgid:")) != pid,
+        dead=zombie and (field(b"\nThreads:") == b"1" or _all_ended(pid)),
+        is_thread=int(field(b"\nTgid:") or pid) != pid,
         contained=b"\t" in raw.partition(b"\nNSpid:\t")[2].partition(b"\n")[0],
-        handles_term=bool((int(field(b"\nSigCgt:"), 16) | int(field(b"\nSigBlk:"), 16)) & SIGTERM_BIT),
+        handles_term=bool((int(caught, 16) | int(blocked, 16)) & SIGTERM_BIT) if caught and blocked else None,
+        wakes=switches if switches and not zombie else None,
     )
 
 
