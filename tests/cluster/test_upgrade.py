@@ -8,6 +8,7 @@ import pytest
 
 from cluster.scenes import act, step, sweep_every_way, wait_sweeps
 from lab.product import CHECKOUT, Product, call
+from lab.waiting import until
 
 FIRST_RELEASE = "51dd028"
 
@@ -110,3 +111,29 @@ def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster):
     assert cluster.untouched("work")
     cluster.ok(f"scancel {second}")
     assert cluster.next_job_finds_gpus_free()
+
+
+@pytest.mark.parametrize("hook", ["on this node", "out of sight"])
+def test_no_upgrade_takes_the_code_of_a_hook_that_runs_and_the_next_takes_it_after(product, boot, hook):
+    """An earlier release's hook takes no lock. One on another node that shares the prefix is not in /proc."""
+    install = f"gpuleash install --prefix /run/p --shim {product.prefix}/lib/gpuleash/spank_gpuleash.so"
+    cluster = boot("ReapAt=rank", prefix="/run/p", prepare=lambda node: node.ok(install, "root"))
+    (code,) = cluster.ok("ls -d /run/p/lib/gpuleash/*/").split()
+    cluster.ok("mkdir /run/new; cp -r $(python -c 'import gpuleash; print(*gpuleash.__path__)') /run/new", "root")
+    job = cluster.submit("sleep 900")
+    until(lambda: cluster.ok("pgrep -x sleep; true") and is_locked(cluster, code), "the watcher of ranks")
+    if hook == "on this node":
+        cluster.ok(f"cp {code}places.py /run/places.py; mv /run/places.py {code}", "root")
+    apart = "unshare --pid --fork --mount-proc" if hook == "out of sight" else ""
+    release = f"echo '#' >>/run/new/gpuleash/__init__.py; PYTHONPATH=/run/new {apart} {install}"
+    cluster.ok(f"set -e; {release}; {release}", "root")
+    assert cluster.exists(f"{code}epilog.py")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone()
+    wait_sweeps(cluster)
+    cluster.ok(release, "root")
+    assert not cluster.exists(code)
+
+
+def is_locked(node, code):
+    return node.run(f"flock -xn {code}places.py true", "root").code == 1

@@ -14,12 +14,11 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
 from gpuleash import __version__
-from gpuleash.cli.install import InstallError, files, guards, layout, manual, runtime, shim
+from gpuleash.cli.install import InstallError, files, guards, layout, manual, old_code, runtime, shim
 from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
 from gpuleash.node import trust
 from gpuleash.text import printable
@@ -108,10 +107,8 @@ def _remove_outdated(root: Path, before: set[Path], manifest: layout.Manifest, p
     for name in before - {layout.MANIFEST, *map(Path, manifest.files)}:
         with contextlib.suppress(OSError):
             (root / name).unlink()
-    if previous.code != manifest.code:  # A hook that is running still imports from the one before.
-        for name in layout.copies(root):
-            if str(name) not in (manifest.code, previous.code):
-                shutil.rmtree(root / name, ignore_errors=True)
+    if previous.code != manifest.code:  # A hook that is just starting may yet run the one before.
+        old_code.remove_unused(root, keep=(manifest.code, previous.code))
 
 
 def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:

@@ -25,11 +25,25 @@ os.environ["PATH"] = {path!r}
 HERE = os.path.dirname(__file__)
 
 
+def lock_this_copy():
+    '''`gpuleash install` leaves a copy that is locked. The fd stays open for good, in forks too.'''
+    import _thread, fcntl
+
+    def lock(fd):
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH)
+        except OSError:  # Some filesystems have no locks.
+            pass
+
+    _thread.start_new_thread(lock, (os.open(__file__, os.O_RDONLY),))  # On NFS, a lock can hang where reads do not.
+
+
 class Packed:
     '''Imports the modules that a clean hook needs from one file. Finding each on disk costs more than running it.'''
 
     def __init__(self, file):
         self.modules = marshal.loads(file.read())
+        self.locked = False
 
     def find_spec(self, name, path=None, target=None):
         if name in self.modules:
@@ -38,6 +52,9 @@ class Packed:
             spec.has_location = True
             spec.submodule_search_locations = [os.path.dirname(source)] if source.endswith("__init__.py") else None
             return spec
+        if name.startswith("gpuleash.") and not self.locked:  # A hook that needs more may run for long.
+            self.locked = True
+            lock_this_copy()
 
     def create_module(self, spec):
         return None
