@@ -7,34 +7,101 @@
 #include "gpuleash.h"
 
 #include <poll.h>
-#include <sched.h>
+#include <stddef.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
-#define MOST_TURNS 20
+#define REPORTS_FD 0
+#define HIGHEST_PRIORITY -20
 
 enum { CANARY, TWIN, CONTROL, BIRDS };
 
 static const char *const NAMES[BIRDS] = {"leash-canary", "leash-twin", "leash-canary c"};
 static pid_t birds[BIRDS];
-static int song = -1;
+static int reports = -1;
+
+static bool is_pending(int signal)
+{
+	sigset_t pending;
+
+	return !sigpending(&pending) && sigismember(&pending, signal);
+}
+
+/* Takes a pending signal, and returns who sent it. */
+static pid_t take(int signal)
+{
+	siginfo_t info = {0};
+	sigset_t only;
+
+	sigemptyset(&only);
+	sigaddset(&only, signal);
+	sigtimedwait(&only, &info, &(struct timespec){0, 0});
+	return info.si_pid;
+}
+
+/* Slurm's SIGTERM reaches only slurmstepd's descendants, and comes just after a SIGCONT. slurmstepd is an orphan
+ * itself, so its parent has the step's. Once the SIGTERM has come there are new ones, and the list says nothing. */
+static void list_orphans(pid_t stepd, char *orphans)
+{
+	pid_t adopter = parent_of(stepd);
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/%d/task/%d/children", adopter, adopter);
+	if (read_text(path, orphans, ORPHANS_SIZE) > ORPHANS_SIZE - 32 || is_pending(SIGTERM))
+		orphans[0] = '\0';
+}
+
+static void send_report(const struct report *report)
+{
+	if (write(REPORTS_FD, report, offsetof(struct report, orphans) + strlen(report->orphans)) < 0)
+		_exit(0);
+}
+
+static void report_sigcont(pid_t stepd)
+{
+	struct report report = {SIGCONT, now_ms(), ""};
+
+	if (take(SIGCONT) == stepd)
+		list_orphans(stepd, report.orphans);
+	send_report(&report);
+}
+
+/* A signal stays pending until it is reported, so `canary_unreported` shows it however long this waits for a CPU. */
+static void report_signals(pid_t stepd, const sigset_t *all)
+{
+	struct pollfd arrival = {.fd = signalfd(-1, all, 0), .events = POLLIN};
+	sigset_t pending;
+
+	while (arrival.fd >= 0 && (poll(&arrival, 1, -1) > 0 || errno == EINTR) && !sigpending(&pending)) {
+		if (sigismember(&pending, SIGCONT))
+			report_sigcont(stepd);
+		for (int signal = 1; signal < NSIG; signal++) {
+			if (signal != SIGCONT && sigismember(&pending, signal) == 1) {
+				send_report(&(struct report){signal, now_ms(), ""});
+				take(signal);
+			}
+		}
+	}
+}
 
 static void be_bird(int bird, pid_t stepd, int fd)
 {
 	sigset_t all;
 
 	sigfillset(&all);
-	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != stepd || dup2(fd, 0) < 0)
+	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != stepd || dup2(fd, REPORTS_FD) < 0)
 		_exit(0);
-	close_fds_from(bird == CANARY);
+	close_fds_from(bird == CANARY ? REPORTS_FD + 1 : 0);
 	prctl(PR_SET_NAME, NAMES[bird]); /* linuxproc skips the name slurmstepd. */
-	for (;;) {
-		int signal = sigwaitinfo(&all, NULL);
-		unsigned char byte = signal;
-
-		if (signal > 0 && bird == CANARY && write(0, &byte, 1) < 0)
-			continue;
+	if (bird == CANARY) {
+		setpriority(PRIO_PROCESS, 0, HIGHEST_PRIORITY); /* It has about a millisecond to list the orphans. */
+		report_signals(stepd, &all);
 	}
+	for (;;)
+		sigwaitinfo(&all, NULL);
 }
 
 /* Call it with all signals blocked. */
@@ -43,49 +110,54 @@ bool canaries_start(void)
 	pid_t stepd = getpid();
 	int ends[2];
 
-	if (pipe2(ends, O_CLOEXEC | O_NONBLOCK))
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
 		return false;
 	for (int bird = 0; bird < BIRDS; bird++) {
 		if ((birds[bird] = fork_unseen()) == 0)
 			be_bird(bird, stepd, ends[1]);
 	}
 	close(ends[1]);
-	song = ends[0];
+	reports = ends[0];
+	fcntl(reports, F_SETFL, O_NONBLOCK);
 	return birds[CANARY] > 0;
 }
 
-/* It reads each signal as a byte, and end-of-file once the canary is dead. */
+/* Each read gives a `struct report` without its last NUL, and end-of-file once the canary is dead. */
 int canary_fd(void)
 {
-	return song;
+	return reports;
 }
 
-static bool is_in_state(int bird, char state, unsigned long long *pending)
+/* In `pending`, bit N - 1 stands for signal N. A zombie keeps those that it had. */
+static bool read_status(int bird, char *state, unsigned long long *pending)
 {
-	char path[32], text[4096], *found;
+	char path[32], text[4096], *state_line, *pending_line;
 
 	snprintf(path, sizeof(path), "/proc/%d/status", birds[bird]);
 	read_text(path, text, sizeof(text));
-	*pending = (found = strstr(text, "\nShdPnd:")) ? strtoull(found + 8, NULL, 16) : ~0ULL;
-	return (found = strstr(text, "\nState:\t")) && found[8] == state;
+	if (!(state_line = strstr(text, "\nState:\t")) || !(pending_line = strstr(text, "\nShdPnd:")))
+		return false;
+	*state = state_line[8];
+	*pending = strtoull(pending_line + 8, NULL, 16);
+	return true;
 }
 
-/* Whether a signal has been sent that has not been read from `canary_fd`. */
-bool canary_has_more(void)
+/* The signals that the canary has been sent and may not have reported yet. Bit N - 1 stands for signal N. */
+uint64_t canary_unreported(void)
 {
 	unsigned long long pending;
+	char state;
 
-	for (int turn = 0; turn < MOST_TURNS && !is_in_state(CANARY, 'S', &pending) && !pending; turn++)
-		sched_yield(); /* It has woken this thread, and has yet to go back to sleep. */
-	return !is_in_state(CANARY, 'S', &pending) || pending || poll(&(struct pollfd){song, POLLIN, 0}, 1, 0);
+	return read_status(CANARY, &state, &pending) ? pending & ~(1ULL << (SIGKILL - 1)) : 0;
 }
 
 /* One with SIGKILL pending may not have had the CPU to die yet. */
 static bool is_killed(int bird)
 {
 	unsigned long long pending;
+	char state;
 
-	return is_in_state(bird, 'Z', &pending) || pending & 1ULL << (SIGKILL - 1);
+	return !read_status(bird, &state, &pending) || state == 'Z' || pending & 1ULL << (SIGKILL - 1);
 }
 
 bool canaries_saw_slurm(void)
@@ -104,7 +176,7 @@ void canaries_stop(void)
 			continue;
 		birds[bird] = 0;
 	}
-	if (song >= 0)
-		close(song);
-	song = -1;
+	if (reports >= 0)
+		close(reports);
+	reports = -1;
 }

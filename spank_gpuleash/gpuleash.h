@@ -29,6 +29,8 @@
 #define note_failure(phase, action) slurm_verbose("gpuleash: %s: cannot %s: %s", phase, action, strerror(errno))
 
 #define MOST_FAILURES 1024
+#define ORPHANS_SIZE 4096
+#define LONGEST_WAIT_MS 7000 /* After a step: an idle holder goes at 5 s. The sweep then goes on alone. */
 
 enum reap_at { AT_STEP, AT_JOB, AT_RANK };
 
@@ -40,14 +42,16 @@ struct step {
 	pid_t stepd, session;
 	unsigned long long stepd_start;
 	char node[128], socket[128], space[80];
-	char gpus[512], partition[128], user[256], array[32];
+	char gpus[512];      /* Slurm's indexes, or "?" if they are unknown. */
+	char partition[128]; /* Empty if it is unknown. */
+	char user[256], array[32];
 	char output[PATH_MAX]; /* The file that a batch script has as its stderr. */
 	int64_t born, ended;
 	bool keep;        /* Its leftovers belong to the job. */
 	bool by_rank;     /* It asked for ReapAt=rank. */
 	bool interactive; /* A task has a terminal. */
-	int64_t signals[NSIG]; /* When Slurm last sent each. */
-	char orphans[4096];    /* The pids that had left slurmstepd's tree just before Slurm's SIGTERM, if known. */
+	int64_t signals[NSIG];      /* When Slurm last sent each. */
+	char orphans[ORPHANS_SIZE]; /* The pids that had left slurmstepd's tree just before Slurm's SIGTERM, if known. */
 	int failed;
 	struct failure {
 		int task, status;
@@ -56,11 +60,19 @@ struct step {
 	} failures[MOST_FAILURES];
 };
 
-/* What the last hook made of the settings file. */
+/* What the last hook made of the settings file, for one partition. */
 struct settings {
-	enum { MODE_UNKNOWN, MODE_OFF, MODE_AUDIT, MODE_ENFORCE } mode;
+	enum mode { MODE_UNKNOWN, MODE_OFF, MODE_AUDIT, MODE_WARN, MODE_ENFORCE } mode; /* The gentlest comes first. */
 	int grace_ms;
 	bool by_rank;
+	char exempt[4096]; /* The entries of ExemptUsers, with commas. EXEMPT_ANYONE may be among them. */
+};
+#define EXEMPT_ANYONE "*"
+
+/* What slurm.conf says. */
+struct slurm_setup {
+	enum { BY_LINUXPROC, BY_CGROUP, BY_OTHER } tracking;
+	int kill_wait_ms, unkillable_ms;
 };
 
 /* What the kernel had handed out when the step began. */
@@ -69,16 +81,60 @@ struct births {
 	unsigned long long forks;
 };
 
-/* step.c: the callbacks inside slurmstepd. */
+/* All that the shim knows in this slurmstepd. Once the watch has started, change it only with the watch's lock. */
+struct shim {
+	bool active; /* The step has a record and a watch. It stays false outside slurmstepd. */
+	struct step step;
+	struct settings settings;
+	struct slurm_setup slurm;
+	struct births births;
+	char prolog[PATH_MAX], epilog[PATH_MAX];
+	bool dies_with_stepd;  /* Its tasks get a death signal. */
+	bool keep_is_futile;   /* The user has yet to be told that GPULEASH=job cannot work here. */
+	int earlier_sweep;     /* The hook that its tasks wait for, or -1. */
+	int64_t earlier_sweep_deadline;
+	int64_t terminated_at; /* Slurm's first SIGTERM, or 0. */
+	int64_t time_limit;    /* When the job reaches it, or 0 if that is unknown. */
+};
+extern struct shim shim;
+
+/* step_begin.c: before the tasks are forked. */
 void step_begin(spank_t spank, const char *hook_dir, enum reap_at asked);
-void step_mark_task(spank_t spank);
-void step_start_task(spank_t spank);
+
+/* task.c: inside each task, before its exec. */
+uint64_t mark_of(int task);
+void task_mark(spank_t spank);
+void task_start(spank_t spank);
+
+/* step_running.c: what the watch does while the tasks run. */
+bool step_watch(void);
+void step_start_in_background(const char *hook, int limit_ms);
+
+/* step_end.c: when a task exits, and when the last has. */
 void step_task_exited(spank_t spank);
 void step_finish(void);
+
+/* describe.c: what Slurm says of the step and of itself. */
+bool describe_step(spank_t spank, struct step *step);
+struct slurm_setup describe_slurm(void);
+
+/* settings.c: the settings, as the hooks pass them on. */
+struct settings read_settings(const char *partition, bool just_written);
+
+/* exempt.c: whom ExemptUsers means. */
+bool surely_not_exempt(spank_t spank, uid_t uid, const char *entries);
+
+/* time_limit.c: when the job's time is up. */
+int64_t time_limit_from(int64_t unix_time);
+int64_t time_limit_by_controller(uint32_t job, int64_t deadline);
+
+/* ask.c: a question that may never be answered. */
+int64_t ask_in_child(int64_t (*ask)(void *question), void *question, int64_t deadline);
 
 /* node.c: small facts from /proc and from slurmstepd. */
 int64_t now_ms(void);
 ssize_t read_text(const char *path, char *text, size_t size);
+pid_t parent_of(pid_t pid);
 unsigned long long start_time_of(pid_t pid);
 bool describe_space(char *space, size_t size);
 void find_step_socket(struct step *step);
@@ -86,11 +142,15 @@ void close_fds_from(int first);
 pid_t fork_unseen(void);
 
 /* record.c: files under STATE_DIR. */
-struct settings read_settings(const char *partition);
+bool only_root_writes(const char *directory);
+bool record_field(const char *text, const char *key, char *value, size_t size);
 bool record_write(const struct step *step);
+bool record_for_sweep(const struct step *step);
 void record_remove(const struct step *step);
 bool may_have_to_wait(const struct step *step);
 bool job_has_other_records(const struct step *step);
+bool recorded_partition(const struct step *step, char *partition, size_t size);
+bool first_to_tell(uint32_t job);
 
 /* births.c: the proof that a short step left nothing. */
 void births_note(struct births *births);
@@ -100,21 +160,27 @@ bool births_lack_mark(const struct births *births, uint64_t mark, int ignored_bi
 int hook_start(const char *script, const char *moment, const struct step *step, const char *tasks, int wait_ms,
 	       int lines);
 void hook_wait(int done, int64_t deadline);
+bool wait_readable(int fd, int64_t deadline);
 
 /* canary.c: the children that show what Slurm sends the tasks. */
+struct report {
+	int signal;
+	int64_t time;
+	char orphans[ORPHANS_SIZE]; /* With a SIGCONT that no SIGTERM had followed yet. Otherwise empty. */
+};
 bool canaries_start(void);
 int canary_fd(void);
-bool canary_has_more(void);
+uint64_t canary_unreported(void);
 bool canaries_saw_slurm(void);
 void canaries_stop(void);
 
 /* watch.c: the thread that listens to the canary, to the tasks and to the hooks. */
 struct note {
-	enum { NOTE_TERMINAL, NOTE_OUTPUT, NOTE_FAILURE } kind;
+	enum { NOTE_TERMINAL, NOTE_OUTPUT, NOTE_TIME_LIMIT, NOTE_FAILURE } kind;
 	char text[PIPE_BUF - sizeof(int)];
 };
 struct watch_events {
-	void (*signalled)(int signal);
+	void (*signalled)(const struct report *report);
 	void (*killed)(void);
 	void (*noted)(const struct note *note);
 	int (*sweep_failures)(void); /* Returns what hook_start does. */
@@ -123,6 +189,7 @@ bool watch_start(const struct watch_events *events, bool with_canary);
 int watch_lines_fd(void);
 void watch_send(const struct note *note);
 void watch_lock(void);
+void watch_lock_caught_up(void);
 void watch_unlock(void);
 void watch_retire_canary(void);
 void watch_stop(void);

@@ -36,8 +36,10 @@ static void become_hook(char *const argv[], char *const environment[], int lines
 int hook_start(const char *script, const char *moment, const struct step *step, const char *tasks, int wait_ms,
 	       int lines)
 {
-	char context[64], job[32], node[160], facts[128], failed[MOST_FAILURES * 6 + 32];
-	char *const argv[] = {(char *)script, NULL}, *const environment[] = {context, job, node, facts, failed, NULL};
+	char context[64], job[32], node[160], facts[128], failed[MOST_FAILURES * 6 + 32], conf[PATH_MAX + 16];
+	const char *slurm_conf = getenv("SLURM_CONF"); /* slurmstepd's own, from slurmd. The job's is elsewhere. */
+	char *const argv[] = {(char *)script, NULL};
+	char *const environment[] = {context, job, node, facts, failed, slurm_conf ? conf : NULL, NULL};
 	int done[2];
 	pid_t child;
 
@@ -46,6 +48,7 @@ int hook_start(const char *script, const char *moment, const struct step *step, 
 	snprintf(node, sizeof(node), "SLURMD_NODENAME=%s", step->node);
 	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " -1 0 %" PRId64 " %d", step->id, now_ms(), wait_ms);
 	snprintf(failed, sizeof(failed), "GPULEASH_TASKS=%s", tasks);
+	snprintf(conf, sizeof(conf), "SLURM_CONF=%s", slurm_conf ? slurm_conf : "");
 	if (pipe2(done, O_CLOEXEC)) {
 		note_failure(moment, "make a pipe");
 		return -1;
@@ -63,14 +66,21 @@ int hook_start(const char *script, const char *moment, const struct step *step, 
 	return done[0];
 }
 
-void hook_wait(int done, int64_t deadline)
+/* Returns whether `fd` had something to read, or reached its end, by the deadline. */
+bool wait_readable(int fd, int64_t deadline)
 {
-	struct pollfd end = {.fd = done, .events = POLLIN};
+	struct pollfd end = {.fd = fd, .events = POLLIN};
 	int64_t left;
 
-	if (done < 0)
-		return;
 	while ((left = deadline - now_ms()) > 0 && poll(&end, 1, left) < 0 && errno == EINTR)
 		continue;
+	return end.revents != 0;
+}
+
+void hook_wait(int done, int64_t deadline)
+{
+	if (done < 0)
+		return;
+	wait_readable(done, deadline);
 	close(done);
 }

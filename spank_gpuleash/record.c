@@ -3,11 +3,13 @@
 
 #include <dirent.h>
 #include <inttypes.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 
 #define STEPS_DIR STATE_DIR "/steps"
+#define TOLD_SLOTS 1024
 
-static bool only_root_writes(const char *directory)
+bool only_root_writes(const char *directory)
 {
 	struct stat info;
 
@@ -24,29 +26,53 @@ static long long number_after(const char *text, const char *key)
 	return found ? strtoll(found + strlen(key), NULL, 10) : 0;
 }
 
-/* It counts only while the settings file is unchanged. A partition's own line comes before the general one. */
-struct settings read_settings(const char *partition)
+/* Copies the value of a line `key=value`. Returns false if there is none, or if it does not fit. */
+bool record_field(const char *text, const char *key, char *value, size_t size)
 {
-	static char text[16384];
-	char stamp[96] = "\nsettings=none\n", own[160], mode[16], reap_at[16];
-	struct settings settings = {MODE_UNKNOWN, 0, false};
-	const char *line;
-	struct stat info;
+	size_t key_length = strlen(key), length;
 
-	if (!stat(SETTINGS_FILE, &info))
-		snprintf(stamp, sizeof(stamp), "\nsettings=%llu.%lld.%lld\n", (unsigned long long)info.st_ino,
-			 (long long)info.st_size, info.st_ctim.tv_sec * 1000000000LL + info.st_ctim.tv_nsec);
-	if (!only_root_writes(STATE_DIR) || read_text(STATE_DIR "/shim", text, sizeof(text)) <= 0 ||
-	    strncmp(text, "version=1\n", 10) || !strstr(text, stamp) || !strstr(text, "\nend\n"))
-		return settings;
-	snprintf(own, sizeof(own), "\nin.%s=", partition);
-	if (!(line = strstr(text, own)) && !(line = strstr(text, "\nin.=")))
-		return settings;
-	if (sscanf(strchr(line, '=') + 1, "%15s %15s %d", mode, reap_at, &settings.grace_ms) == 3) {
-		settings.mode = !strcmp(mode, "off") ? MODE_OFF : !strcmp(mode, "enforce") ? MODE_ENFORCE : MODE_AUDIT;
-		settings.by_rank = !strcmp(reap_at, "rank");
+	for (const char *line = text; line; line = strchr(line, '\n')) {
+		line += *line == '\n';
+		if (strncmp(line, key, key_length) || line[key_length] != '=')
+			continue;
+		line += key_length + 1;
+		if ((length = strcspn(line, "\n")) >= size)
+			return false;
+		memcpy(value, line, length);
+		value[length] = '\0';
+		return true;
 	}
-	return settings;
+	return false;
+}
+
+/* The partition that the Prolog recorded for the step's job, if it did. */
+bool recorded_partition(const struct step *step, char *partition, size_t size)
+{
+	char path[192], text[4096], space[sizeof(step->space)];
+
+	snprintf(path, sizeof(path), STATE_DIR "/jobs/%u.%s", step->job, step->node);
+	return read_text(path, text, sizeof(text)) > 0 && only_root_writes(STATE_DIR) &&
+	       only_root_writes(STATE_DIR "/jobs") && record_field(text, "space", space, sizeof(space)) &&
+	       !strcmp(space, step->space) && record_field(text, "partition", partition, size) && partition[0];
+}
+
+/* Returns true once for each job. The file has a slot for each job id modulo TOLD_SLOTS, so it needs no tidying. */
+bool first_to_tell(uint32_t job)
+{
+	off_t slot = job % TOLD_SLOTS * sizeof(job);
+	uint32_t last = 0;
+	bool told;
+	int fd;
+
+	if (!only_root_writes(STATE_DIR) ||
+	    (fd = open(STATE_DIR "/told", O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600)) < 0)
+		return true;
+	flock(fd, LOCK_EX); /* Only root can open it, so no user can hold the lock. */
+	told = pread(fd, &last, sizeof(last), slot) == sizeof(last) && last == job;
+	if (!told && pwrite(fd, &job, sizeof(job), slot) < 0)
+		note_failure("record", "write " STATE_DIR "/told");
+	close(fd);
+	return !told;
 }
 
 static void record_path(char *path, size_t size, const struct step *step, const char *suffix)
@@ -54,10 +80,18 @@ static void record_path(char *path, size_t size, const struct step *step, const 
 	snprintf(path, size, STEPS_DIR "/%u.%" PRIx64 "%s", step->job, step->id, suffix);
 }
 
+static bool was_signalled(const struct step *step)
+{
+	for (int signal = 1; signal < NSIG; signal++) {
+		if (step->signals[signal])
+			return true;
+	}
+	return false;
+}
+
 /* Signals and statuses are raw: Python says what they mean. `gentle` is for hooks that predate `signals`. */
 static int describe(const struct step *step, char *text, size_t size)
 {
-	bool signalled = false;
 	int length = snprintf(text, size,
 			      "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
 			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nrank=%d\n"
@@ -70,35 +104,60 @@ static int describe(const struct step *step, char *text, size_t size)
 	for (int signal = 1; signal < NSIG; signal++) {
 		if (step->signals[signal])
 			length += snprintf(text + length, size - length, "%d:%" PRId64 " ", signal, step->signals[signal]);
-		signalled |= step->signals[signal] != 0;
 	}
 	length += snprintf(text + length, size - length, "\nfailures=");
 	for (const struct failure *one = step->failures; one < step->failures + step->failed; one++)
 		length += snprintf(text + length, size - length, "%d:%d:%" PRId64 " ", one->task, one->status, one->time);
-	return length + snprintf(text + length, size - length, "\ngentle=%d\nend\n", signalled);
+	return length + snprintf(text + length, size - length, "\ngentle=%d\nend\n", was_signalled(step));
 }
 
-/* Once the watch has started, call it with the watch's lock held. */
+static bool replace_file(const char *path, const char *draft, const char *text, int length)
+{
+	int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+	bool written = fd >= 0 && !fchmod(fd, 0644) && write(fd, text, length) == length && !rename(draft, path);
+
+	if (fd >= 0 && !written)
+		unlink(draft);
+	if (fd >= 0)
+		close(fd);
+	return written;
+}
+
+/* A full filesystem has no room for a draft, but a file may still fill the page that it has. A hook that reads it
+ * meanwhile finds it cut short, and takes it as no evidence. */
+static bool overwrite_file(const char *path, const char *text, int length)
+{
+	int fd = open(path, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+	bool written = fd >= 0 && !ftruncate(fd, 1) && write(fd, text, length) == length;
+
+	if (fd >= 0)
+		close(fd);
+	return written;
+}
+
+/* Once the watch has started, call it with the watch's lock held. If it fails it removes the earlier record, which
+ * lacks what has since been learnt that spares: with no record, a mark is no evidence. */
 bool record_write(const struct step *step)
 {
 	static char text[sizeof(*step) + 48 * (NSIG + MOST_FAILURES)];
-	int fd = -1, length = describe(step, text, sizeof(text));
+	int length = describe(step, text, sizeof(text));
 	char path[96], draft[96];
-	bool written;
 
 	record_path(path, sizeof(path), step, "");
 	record_path(draft, sizeof(draft), step, ".new");
-	written = only_root_writes(STATE_DIR) && only_root_writes(STEPS_DIR) &&
-		  (fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600)) >= 0 &&
-		  !fchmod(fd, 0644) && write(fd, text, length) == length && !rename(draft, path);
-	if (!written)
-		note_failure("record", "write under " STEPS_DIR);
-	if (fd >= 0) {
-		close(fd);
-		if (!written)
-			unlink(draft);
-	}
-	return written;
+	if (only_root_writes(STATE_DIR) && only_root_writes(STEPS_DIR) &&
+	    (replace_file(path, draft, text, length) || overwrite_file(path, text, length)))
+		return true;
+	note_failure("record", "write under " STEPS_DIR);
+	unlink(path);
+	return false;
+}
+
+/* Writes the record, and returns whether a sweep may go by what is there. On a read-only filesystem the earlier
+ * record stays, and will do unless the step has since been kept or signalled. */
+bool record_for_sweep(const struct step *step)
+{
+	return record_write(step) || !(step->keep || was_signalled(step));
 }
 
 void record_remove(const struct step *step)

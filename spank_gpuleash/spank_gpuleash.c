@@ -5,6 +5,9 @@
 
 SPANK_PLUGIN(gpuleash, 1)
 
+#define VARIABLE "GPULEASH"
+#define CARRIER "SLURM_GPULEASH" /* --export=NONE passes on only the variables that begin with SLURM. */
+
 static const char *const WORDS[] = {[AT_STEP] = "step", [AT_JOB] = "job", [AT_RANK] = "rank"};
 static int by_option = -1;
 
@@ -30,7 +33,8 @@ static struct spank_option option = {
 	.name = "gpuleash",
 	.arginfo = "job|step|rank",
 	.usage = "job: let GPU processes that a step leaves behind live until the job ends. "
-		 "rank: end a dead rank's workers while its step runs on",
+		 "rank: end a dead rank's workers while its step runs on. "
+		 "GPULEASH=job or GPULEASH=rank in the environment does the same",
 	.has_arg = 1,
 	.cb = parse_option,
 };
@@ -53,21 +57,42 @@ static enum reap_at asked_for(const char *variable)
 	return (by_option < 0 ? meaning(variable) : by_option) == AT_RANK ? AT_RANK : AT_STEP;
 }
 
-int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+/* In srun, sbatch or salloc. */
+static void send_wish(spank_t spank)
 {
-	char value[8] = "";
+	const char *variable = getenv(VARIABLE);
 
+	if (meaning(variable) < 0)
+		unsetenv(CARRIER);
+	else
+		setenv(CARRIER, variable, 1);
 	/* Options reach later steps only through the environment, which `srun --jobid` and `env -i` lose.
 	 * This reaches the Prolog on every node, as SPANK_GPULEASH. */
-	if (spank_context() == S_CTX_ALLOCATOR && asked_for(getenv("GPULEASH")) == AT_JOB)
-		spank_job_control_setenv(spank, "GPULEASH", "job", 1);
+	if (spank_context() == S_CTX_ALLOCATOR && asked_for(variable) == AT_JOB)
+		spank_job_control_setenv(spank, VARIABLE, "job", 1);
+}
+
+/* In slurmstepd. The tasks get the variable as if it had been exported, for the steps that they start. */
+static enum reap_at receive_wish(spank_t spank)
+{
+	char value[8];
+
+	if (spank_getenv(spank, CARRIER, value, sizeof(value)) == ESPANK_SUCCESS) {
+		spank_setenv(spank, VARIABLE, value, 0);
+		spank_unsetenv(spank, CARRIER);
+	}
+	return asked_for(spank_getenv(spank, VARIABLE, value, sizeof(value)) == ESPANK_SUCCESS ? value : NULL);
+}
+
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+	if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
+		send_wish(spank);
 	if (spank_context() != S_CTX_REMOTE)
 		return 0;
-	if (spank_getenv(spank, "GPULEASH", value, sizeof(value)) != ESPANK_SUCCESS)
-		value[0] = '\0';
 	for (int i = 0; i < argc; i++) {
 		if (!strncmp(argv[i], "hooks=/", 7)) {
-			step_begin(spank, argv[i] + 6, asked_for(value));
+			step_begin(spank, argv[i] + 6, receive_wish(spank));
 			break;
 		}
 	}
@@ -77,14 +102,14 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
 {
 	(void)argc, (void)argv;
-	step_mark_task(spank);
+	task_mark(spank);
 	return 0;
 }
 
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
 	(void)argc, (void)argv;
-	step_start_task(spank);
+	task_start(spank);
 	return 0;
 }
 

@@ -27,25 +27,60 @@ static void pass_on_lines(void)
 	}
 }
 
-/* Takes the lock, and handles whatever has arrived. */
-void watch_lock(void)
+static void hear_canary(void)
+{
+	static struct report report;
+	ssize_t length;
+
+	while ((length = read(canary_fd(), &report, sizeof(report) - 1)) > 0) {
+		((char *)&report)[length] = '\0';
+		events->signalled(&report);
+	}
+	if (length == 0)
+		canary_died = now_ms();
+}
+
+static void report_now(int signal)
+{
+	events->signalled(&(struct report){signal, now_ms(), ""});
+}
+
+static void handle_arrivals(void)
 {
 	static struct note note;
-	unsigned char byte;
-	ssize_t got = -1;
 
-	pthread_mutex_lock(&lock);
 	while (read(pipes[NOTES][0], &note, sizeof(note)) == sizeof(note)) {
 		note.text[sizeof(note.text) - 1] = '\0';
 		events->noted(&note);
 	}
-	while (canary_counts && !canary_died && (got = read(canary_fd(), &byte, 1)) > 0)
-		events->signalled(byte);
-	if (got == 0)
-		canary_died = now_ms();
+	if (canary_counts && !canary_died)
+		hear_canary();
 	if (canary_counts && canary_died && canaries_saw_slurm())
-		events->signalled(SIGKILL);
+		report_now(SIGKILL);
 	pass_on_lines();
+}
+
+/* Takes the lock, and handles whatever has arrived. */
+void watch_lock(void)
+{
+	pthread_mutex_lock(&lock);
+	handle_arrivals();
+}
+
+/* The same, and also the signals that the canary has had no CPU to report. */
+void watch_lock_caught_up(void)
+{
+	uint64_t unreported;
+
+	pthread_mutex_lock(&lock);
+	unreported = canary_counts ? canary_unreported() : 0;
+	handle_arrivals();
+	if (unreported & 1ULL << (SIGCONT - 1)) /* Before its SIGTERM, so that no older list of orphans stands. */
+		report_now(SIGCONT);
+	for (int signal = 1; signal < NSIG && signal <= 64; signal++) {
+		if (signal != SIGCONT && unreported & 1ULL << (signal - 1))
+			report_now(signal);
+	}
 }
 
 void watch_unlock(void)

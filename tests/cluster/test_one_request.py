@@ -1,11 +1,10 @@
 """No process gets a second request to stop while it acts on the first, and each gets a first before SIGKILL."""
 
-import re
 import shlex
 
 import pytest
 
-from cluster.scenes import FOR_EVER, act, kill_sweeps, step, sweep_every_way, wait_sweeps
+from cluster.scenes import FOR_EVER, act, kill_sweeps, precede_epilog_script, step, sweep_every_way, wait_sweeps
 from lab.waiting import until
 
 SAVER = "patient(); gpu(); ready(); asked(); {}; done()"
@@ -68,37 +67,40 @@ def test_what_a_handler_starts_is_part_of_its_work(boot, owner):
     assert all(cluster.signals(f"for-{name}") == ["TERM"] for name in helpers)
 
 
+def launch(cluster, owner, script):
+    """Returns the job. An srun in a batch script answers its SIGTERM with a SIGKILL to the step, so it runs outside."""
+    if owner == "job":
+        return cluster.submit(script)
+    job = cluster.allocate()
+    cluster.start(step(script, f"--jobid={job}"))
+    return job
+
+
 @pytest.mark.parametrize("owner", ["step", "job"])
 def test_slurms_sigterm_counts_although_the_script_hides_it_with_exit_0(boot, owner):
     """A daemon is out of Slurm's reach, so its one SIGTERM has to be gpuleash's."""
     cluster = boot("GraceSeconds=15", {"KillWait": 30})
     daemon, trainer = act("daemon", "detach(); " + SAVER.format("pass")), act("trainer", SAVER.format("sleep(7)"))
-    job = cluster.submit(OWNERS[owner](f"trap 'exit 0' TERM; {daemon}; {trainer} & wait"))
+    job = launch(cluster, owner, f"trap 'exit 0' TERM; {daemon}; {trainer} &>/dev/null & wait")
     cluster.pid("trainer")
     cluster.ok(f"scancel {job}")
     cluster.wait_gone(job)
     assert outcomes(cluster, ["trainer", "daemon"]) == dict.fromkeys(["trainer", "daemon"], (["TERM"], True))
 
 
-def test_one_that_had_slurms_sigterm_and_never_finishes_gets_only_sigkill(boot):
-    """On a busy node the shim may be too late to note whom Slurm's SIGTERM reaches. Such a job shows nothing."""
-
-    def keep_records(node):
-        script = f"#!/bin/sh\n/bin/cat /run/gpuleash/steps/* >/run/record\nexec {node.hooks}/epilog\n"
-        node.write("/run/epilog", script, 0o755)
-
-    def cancel_in_time():
-        cluster.ok("rm -f trainer.*")
-        job = cluster.submit(act("trainer", SAVER.format("write()")) + "; true")
-        cluster.pid("trainer")
-        cluster.ok(f"scancel {job}")
-        cluster.wait_gone(job)
-        assert not cluster.pinned()
-        return re.search(r"\norphans=\d", cluster.read("/run/record"))
-
-    cluster = boot(slurm={"Epilog": "/run/epilog"}, prepare=keep_records)
-    until(cancel_in_time, "a cancel that the shim saw coming")
-    assert cluster.signals("trainer") == ["TERM"]
+@pytest.mark.parametrize(("known", "signals"), [(True, ["TERM"]), (False, ["TERM", "TERM"])], ids=["known", "unknown"])
+def test_one_that_never_finishes_gets_only_sigkill_if_it_is_known_to_have_had_slurms_sigterm(boot, known, signals):
+    """Whether the shim lists the orphans in time is up to the scheduler, so the record is given each answer."""
+    cluster = boot()
+    orphans = r"s/^orphans=.*/orphans=$(/bin/sed -n s/^stepd=//p $f)/; s/^signals=\(15:\([0-9]*\)\).*/signals=\1 18:\2/"
+    edit = orphans if known else "s/^orphans=.*/orphans=/"
+    precede_epilog_script(cluster, f'for f in /run/gpuleash/steps/*; do /bin/sed -i "{edit}" $f; done')
+    job = cluster.submit(act("trainer", SAVER.format("write()")) + "; true")
+    cluster.pid("trainer")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_gone(job)
+    assert not cluster.pinned()
+    assert cluster.signals("trainer") == signals
 
 
 @pytest.mark.parametrize("owner", OWNERS)
@@ -138,7 +140,7 @@ RANKS = {  # All descend from slurmstepd, so Slurm signals them.
 @pytest.mark.parametrize("rank", RANKS)
 def test_slurms_sigterm_counts_for_a_rank_as_torchrun_or_multiprocessing_starts_it(boot, rank):
     cluster = boot("GraceSeconds=15", {"KillWait": 30})
-    job = cluster.submit(f"srun {RANKS[rank]}")
+    job = launch(cluster, "step", f"exec {RANKS[rank]}")
     cluster.pid("rank")
     cluster.ok(f"scancel {job}")
     cluster.wait_gone(job)

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+from gpuleash.node import settings_file
 from gpuleash.node.records import ROOT, BadRecord, read_fields, write_fields
-from gpuleash.settings import Settings
+from gpuleash.settings import PATH, Settings
+
+ANYONE = "*"
 
 
 def write(stamp: str, chosen: Settings) -> None:
-    """`mode` and `grace` are for older shims."""
-    wanted = {"settings": stamp, "mode": chosen.mode, "grace": str(int(chosen.grace_seconds * 1000))}
+    """`stamp` is that of the file in force, from before `chosen` was read from it."""
+    stamps = {place: settings_file.stamp(place) for place in settings_file.candidates()}
+    # Older shims know only /etc/slurm's file, and the oldest know only `mode` and `grace`.
+    wanted = {"settings": stamps[PATH], "mode": chosen.mode, "grace": str(_grace_ms(chosen))}
+    for number, (place, own_stamp) in enumerate(stamps.items()):
+        wanted[f"file.{number}"] = f"{own_stamp} {place}"
     for partition, own in {"": chosen, **chosen.partitions}.items():
-        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {int(own.grace_seconds * 1000)}"
+        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {_grace_ms(own)}"
+        wanted[f"exempt.{partition}"] = _exempt_users(own)
+    if not _is_written(wanted) and settings_file.stamp() == stamp:  # Else the stamps are newer than `chosen`.
+        write_fields(f"{ROOT}/shim", **wanted)
+
+
+def _grace_ms(settings: Settings) -> int:
+    return int(settings.grace_seconds * 1000)
+
+
+def _exempt_users(settings: Settings) -> str:
+    """Whose tasks may be exempt. Any task may yet exec an exempt program, and its death signal would outlast that."""
+    return ANYONE if settings.exempt_programs else ",".join(settings.exempt_users)
+
+
+def _is_written(wanted: dict[str, str]) -> bool:
     try:
-        if wanted.items() <= read_fields(f"{ROOT}/shim").items():
-            return
+        return wanted.items() <= read_fields(f"{ROOT}/shim").items()
     except (OSError, BadRecord):
-        pass
-    write_fields(f"{ROOT}/shim", **wanted)
+        return False

@@ -1,0 +1,257 @@
+"""What the shim records, arms and says. Each test takes a table through one cluster."""
+
+import os
+import shlex
+
+import pytest
+
+from cluster.scenes import act, precede_epilog_script, step
+from lab.cluster import has_cgroup_v1, slurm_release
+from lab.waiting import until
+
+# In a task: the record of its own step.
+OWN_RECORD = 'cat $(grep -lx "stepd=$PPID" /run/gpuleash/steps/*)'
+PARTITIONS = "PartitionName=calm Nodes=ALL State=UP\nPartitionName=shut Nodes=ALL State=DOWN"
+PRINT_DEATH_SIGNAL = "from ctypes import *; n = c_int(); CDLL(None).prctl(2, byref(n)); print(n.value)"
+PLUGIN = """\
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <slurm/spank.h>
+SPANK_PLUGIN(lab, 1)
+int slurm_spank_%s(spank_t spank, int argc, char **argv) { if (spank_remote(spank) == 1) { %s } return 0; }
+"""
+
+
+def fields(record):
+    return dict(line.split("=", 1) for line in record.splitlines() if "=" in line)
+
+
+def recorded(cluster, launch):
+    """`launch` has {} where a task's command goes."""
+    return fields(cluster.ok(launch.format(f"bash -c {shlex.quote(OWN_RECORD)}")))
+
+
+def in_batch(script, options="", before=""):
+    """A `launch` that runs a batch script, whose output becomes its own. Polling for its end is quicker than --wait."""
+    submit = f"rm -f out end; {before} sbatch -Q -o out {options} job >/dev/null"
+    return f"cat >job <<'END'\n#!/bin/bash\n{script}\ntouch end\nEND\n{submit}; await end; cat out"
+
+
+def dies_with_stepd(cluster, user="ana", options=""):
+    return "Parent death signal: KILL" in cluster.ok(f"srun -Q {options} setpriv --dump", user)
+
+
+def add_plugin(cluster, callback, code):
+    """A SPANK plugin before the shim, to do to a step's environment what another Slurm does."""
+    cluster.write("/run/lab.c", PLUGIN % (callback, code))
+    cluster.ok("cc -shared -fPIC -o /run/lab.so /run/lab.c", "root")
+    cluster.ok("sed -i '1i required /run/lab.so' /etc/slurm/plugstack.conf", "root")
+
+
+def note_hooks(cluster, then="exit 0"):
+    """In place of each hook that the shim starts, keep its NAME.hook and the step's record as NAME.record."""
+    name = f"{cluster.home}/${{SLURM_SCRIPT_CONTEXT#gpuleash:}}"
+    keep = f"/bin/cat /run/gpuleash/steps/* >{name}.record; echo $GPULEASH_STEP >>{name}.hook"
+    precede_epilog_script(cluster, f'[ -z "$GPULEASH_STEP" ] || {{ {keep}; {then}; }}')
+
+
+def test_no_task_that_may_be_exempt_dies_with_its_slurmstepd(cluster):
+    cluster.ok("echo 'lab:x:7000:ben,ana' >>/etc/group; echo 'anna:x:6001:6001::/:/bin/sh' >>/etc/passwd", "root")
+    spares_ana = [f"ExemptUsers={entry}" for entry in ("ana", "anna", "6001", "gpud,@ana", "@6001", "@lab", "@7000")]
+    spares_ana += ["ExemptPrograms=/usr/bin/tmux", "PartitionName=gpu ExemptUsers=ana", "Mode=audit", "Mode=warn"]
+    others = ["", "ExemptUsers=ben,600,60011,@cleo,@6002,gone,@gone", "PartitionName=other ExemptUsers=ana"]
+    armed = []
+    for settings in spares_ana + others:
+        cluster.configure(settings)
+        armed += [settings] if dies_with_stepd(cluster) else []
+    assert armed == others
+
+
+def test_a_directory_service_that_hangs_arms_nothing_and_holds_up_no_step(cluster):
+    cluster.configure("ExemptUsers=@lab")
+    job = cluster.allocate()
+    assert dies_with_stepd(cluster, options=f"--jobid={job}")
+    client = cluster.start(f"await go; srun --jobid={job} python3 -c {shlex.quote(PRINT_DEATH_SIGNAL)}")
+    # Only a name that /etc/group lacks gets as far as the second source, which reads a FIFO.
+    cluster.ok("mkfifo /etc/hesiod.conf; sed -i 's/^group:.*/group: files hesiod/' /etc/nsswitch.conf", "root")
+    cluster.write("go", "")
+    assert client.wait().out == "0"
+
+
+@pytest.mark.parametrize("prolog", [True, False], ids=["by the Prolog", "with no Prolog"])
+def test_a_job_submitted_to_two_partitions_has_the_settings_of_its_own_or_the_gentlest(boot, prolog):
+    cluster = boot("PartitionName=calm Mode=warn", None if prolog else {"Prolog": None}, PARTITIONS)
+    assert not dies_with_stepd(cluster, options="-p shut,calm")
+    assert dies_with_stepd(cluster, options="-p gpu")
+    partition = recorded(cluster, "srun -Q -p shut,gpu {}")["partition"]
+    assert partition == "gpu" or (partition == "" and not prolog)
+    assert dies_with_stepd(cluster, options="-p shut,gpu") == (partition == "gpu")
+    if prolog:
+        assert recorded(cluster, "salloc -Q -p calm env SLURM_JOB_PARTITION=gpu srun {}")["partition"] == "calm"
+
+
+def test_the_next_step_follows_a_settings_file_that_appears_changes_or_goes_in_any_place(boot):
+    def move_slurm_conf(node):
+        node.ok("rm /etc/slurm/gpuleash.conf; cp -r /etc/slurm /run/site", "root")
+
+    cluster = boot(prepare=move_slurm_conf, slurmd="slurmd -f /run/site/slurm.conf")
+    cluster.ok(f"mkdir -p {cluster.prefix}/etc; mount -t tmpfs -o mode=755 lab {cluster.prefix}/etc", "root")
+    job = cluster.allocate()  # Its steps have no Prolog or Epilog between them to read the settings.
+    for change, enforces in [
+        ("true", True),
+        (f"echo Mode=warn >{cluster.prefix}/etc/gpuleash.conf", False),
+        ("echo Mode=enforce >/run/site/gpuleash.conf", True),
+        ("echo Mode=warn >/run/site/gpuleash.conf", False),
+        ("echo Mode=enforce >/etc/slurm/gpuleash.conf", True),
+        ("rm /etc/slurm/gpuleash.conf", False),
+    ]:
+        cluster.ok(change, "root")
+        assert dies_with_stepd(cluster, options=f"--jobid={job}") == enforces, change
+    assert "\nsettings=none\n" in cluster.read("/run/gpuleash/shim")  # For older shims.
+    # An older release's hook, which has found no file, must not have the last word.
+    cluster.write("/run/gpuleash/shim", "version=1\nsettings=none\nin.=off step 30000\nend\n")
+    assert recorded(cluster, f"srun --jobid={job} {{}}")["job"] == str(job)
+
+
+def test_gpuleash_in_the_environment_outlasts_export_none(cluster):
+    wishes = {
+        "GPULEASH=job srun -Q --export=NONE /bin/{}": "job",
+        "GPULEASH=rank srun -Q --export=HOME /bin/{}": "rank",
+        "GPULEASH=job srun -Q --export=GPULEASH=step /bin/{}": "step",
+        "GPULEASH=rank salloc -Q env -u GPULEASH srun {}": "step",
+        in_batch("export GPULEASH=job; srun /bin/{}", "--export=NONE"): "job",
+        in_batch("srun /bin/{}", "--export=NONE", "GPULEASH=rank"): "rank",
+        in_batch("unset GPULEASH; srun {}", "", "GPULEASH=rank"): "step",
+    }
+    for launch, wish in wishes.items():
+        record = recorded(cluster, launch)
+        assert {("1", "0"): "job", ("0", "1"): "rank", ("0", "0"): "step"}[record["keep"], record["rank"]] == wish, (
+            launch
+        )
+
+
+def test_a_step_records_its_own_gpus_or_none_or_that_it_cannot_tell(cluster):
+    assert recorded(cluster, in_batch("srun --gres=none {}", "--gres=gpu:2"))["gpus"] == ""
+    launcher = "--external-launcher" if slurm_release() >= (23, 11) else ""
+    assert len(recorded(cluster, in_batch(f"srun {launcher} {{}}", "--gres=gpu:2"))["gpus"].split(",")) == 2
+    add_plugin(cluster, "init", 'spank_unsetenv(spank, "SLURM_STEP_GPUS");')
+    assert recorded(cluster, in_batch("srun {}", "--gres=gpu:2"))["gpus"] == "?"
+
+
+def test_the_wait_after_a_step_ends_before_a_time_limit_that_only_the_task_is_told(boot):
+    cluster = boot(slurm={"KillWait": 30})
+    note_hooks(cluster)
+    callback = "task_init_privileged"  # From 23.02, Slurm sets it a little later, and over this.
+    code = 'char at[24]; sprintf(at, "%ld", time(NULL) + 6); spank_setenv(spank, "SLURM_JOB_END_TIME", at, 1);'
+    add_plugin(cluster, callback, code)
+    job = cluster.allocate(options="-t 5")
+    if slurm_release() >= (23, 2):
+        cluster.ok(f"scontrol update JobId={job} EndTime=now+8", "root")
+    cluster.run(f"srun --jobid={job} hold leak")
+    assert int(until(lambda: cluster.read("after-step.hook"), "the hook").split()[4]) <= 6000  # Else 7000 ms.
+
+
+@pytest.mark.skipif(slurm_release() >= (23, 2), reason="from 23.02 the task is told the time limit")
+def test_before_23_02_the_controller_is_asked_the_time_limit_only_for_a_step_that_is_held_up(boot):
+    cluster = boot(slurm={"KillWait": 1})
+    note_hooks(cluster, then="exec /bin/sleep 900")
+    cluster.ok("srun true")
+    asked = cluster.exists("after-step.hook")  # On a busy machine, even a clean step may start a hook.
+    assert asked or "REQUEST_JOB_END_TIME" not in cluster.ok("sdiag", "root")
+    assert cluster.run("srun -Q hold leak").err == ""
+    until(lambda: "REQUEST_JOB_END_TIME" in cluster.ok("sdiag", "root"), "the question")
+
+
+FILL = "cat /dev/zero >/run/gpuleash/filler; true"
+READ_ONLY = "mount --bind /run/gpuleash /run/gpuleash; mount -o remount,bind,ro /run/gpuleash"
+
+
+@pytest.mark.parametrize("when", ["at once", "after the first write", "read-only after the first write"])
+def test_nohup_from_srun_pty_outlives_a_run_that_has_no_room_for_the_steps_record(cluster, when):
+    cluster.ok("mkdir -p /run/gpuleash; mount -t tmpfs -o size=256k,mode=755 lab /run/gpuleash", "root")
+    job = cluster.allocate()
+    cluster.ok(f"srun --jobid={job} true")
+    pause = f'system(">{cluster.home}/paused; until [ -e /run/go ]; do /bin/sleep 0.05; done");'
+    add_plugin(cluster, "user_init", pause)
+    if when == "at once":
+        cluster.ok(FILL, "root")
+    ours, theirs = os.openpty()
+    client = cluster.start(f"srun --jobid={job} --pty nohup hold run", terminal=theirs)
+    cluster.wait_file("paused")
+    cluster.ok(f"{READ_ONLY if 'read-only' in when else FILL}; touch /run/go", "root")
+    assert client.wait().code == 0
+    os.close(ours), os.close(theirs)
+    cluster.ok(f"srun --jobid={job} true")
+    cluster.run_empty_job()
+    cluster.ok("gpuleash reap && gpuleash health", "root")
+    assert cluster.untouched("run")
+    cluster.ok(f"scancel {job}")
+    assert cluster.next_job_finds_gpus_free()
+
+
+def test_an_audit_watches_for_dead_ranks_whatever_reap_at_is(cluster):
+    note_hooks(cluster)
+    job = cluster.allocate()
+    rows = [("", ""), ("Mode=warn", ""), ("Mode=audit", "job"), ("Mode=audit", ""), ("Mode=audit ReapAt=job", "")]
+    steps = []
+    for settings, wish in rows:
+        cluster.configure(settings)
+        cluster.ok(f"srun --jobid={job} bash -c 'ulimit -Sx' >mark", GPULEASH=wish)
+        steps.append(int(cluster.read("mark")) >> 16)
+    until(lambda: cluster.read("dead-rank.hook").count("\n") >= 2, "the watchers")
+    assert {int(line.split()[0]) for line in cluster.read("dead-rank.hook").splitlines()} == set(steps[-2:])
+
+
+@pytest.mark.skipif(not has_cgroup_v1(), reason="needs the cgroup v1 freezer")
+def test_under_cgroups_a_job_is_told_once_that_gpuleash_job_cannot_work(boot):
+    cluster = boot(slurm={"ProctrackType": "proctrack/cgroup"})
+    assert cluster.run("srun -Q true").err == ""
+    for launch in ("GPULEASH=job salloc -Q -n 2 sh -c 'srun -n 2 true; srun true'", "srun -Q --gpuleash=job true"):
+        (line,) = cluster.run(launch).err.splitlines()
+        assert line.startswith("gpuleash: GPULEASH=job cannot keep") and "proctrack/cgroup" in line
+
+
+# It stops the canary as a debugger does, because SIGCONT would undo a SIGSTOP.
+HOLD_CANARY = """import ctypes, os, sys, time
+for request in (0x4206, 0x4207):  # PTRACE_SEIZE and PTRACE_INTERRUPT.
+    assert ctypes.CDLL(None).ptrace(request, int(sys.argv[1]), None, None) == 0
+os.waitpid(int(sys.argv[1]), 0x40000000)
+open("held", "w").close()
+while not os.path.exists("after-step.hook"):
+    time.sleep(0.05)
+"""
+
+
+def test_slurms_sigterm_is_recorded_although_the_canary_gets_no_cpu(boot):
+    cluster = boot(slurm={"KillWait": 90})
+    note_hooks(cluster)
+    job = cluster.allocate()
+    trainer = act("trainer", "patient(); ready(); idle()")
+    cluster.start(step(f"trap 'exit 0' TERM; {trainer} &>/dev/null & wait", f"--jobid={job}"))
+    cluster.pid("trainer")
+    cluster.start(f"python3 -c {shlex.quote(HOLD_CANARY)} $(pgrep -x leash-canary)", "root")
+    cluster.wait_file("held")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_file("after-step.hook")
+    record = fields(cluster.read("after-step.record"))
+    assert "15" in dict(word.split(":") for word in record["signals"].split())
+    assert record["orphans"] == ""  # By now the trainer is one, and it did get the signal.
+
+
+def test_at_slurms_sigcont_the_orphans_are_recorded(cluster):
+    note_hooks(cluster)
+    job = cluster.allocate()
+    child = act("child", "ready(); idle()")
+    client = cluster.start(step(f"hold daemon; {child} &>/dev/null & await go", f"--jobid={job}"))
+    cluster.pid("child")
+    canary = int(cluster.ok("pgrep -x leash-canary"))
+    switches = cluster.status(canary, "voluntary_ctxt_switches")
+    cluster.ok(f"scancel -s CONT {job}.0")
+    until(lambda: cluster.status(canary, "voluntary_ctxt_switches") != switches, "the canary to wake and sleep again")
+    cluster.write("go", "")
+    client.wait()
+    cluster.wait_file("after-step.hook")
+    record = fields(cluster.read("after-step.record"))
+    orphans = set(map(int, record["orphans"].split()))
+    assert {cluster.pid("daemon"), int(record["stepd"])} <= orphans and cluster.pid("child") not in orphans
