@@ -1,49 +1,71 @@
-"""Jobs that began under the first release run on through `gpuleash install`, and their leaks still go."""
+"""Jobs that began under one release run on through `gpuleash install` of another, and their leaks still go."""
 
-import contextlib
-import os
 import subprocess
+import sys
 
 import pytest
 
 from cluster.scenes import act, step, sweep_every_way, wait_sweeps
+from lab import cache
 from lab.product import CHECKOUT, Product, call
 from lab.waiting import until
 
-FIRST_RELEASE = "51dd028"
+FIRST, SECOND, THIS = "51dd028", "0275bce", "this"
+PREFIX = "/run/p"
 
 
 @pytest.fixture
-def first_release(tmp_path, monkeypatch):
-    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-    if subprocess.run([*git, "cat-file", "-e", f"{FIRST_RELEASE}^{{commit}}"], capture_output=True).returncode:
-        pytest.skip(f"this copy has no commit {FIRST_RELEASE} to build the first release from")
-    call(*git, "archive", "-o", tmp_path / "source.tar", FIRST_RELEASE)
-    call("tar", "-xf", "source.tar", cwd=tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr("lab.product.CHECKOUT", tmp_path)
-        built = Product()
-    with contextlib.closing(built):
-        yield built
+def install(product, tmp_path, monkeypatch):
+    """Installs a release on a node. An earlier one is built from its commit, once."""
+
+    def earlier_release(commit):
+        git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
+        if subprocess.run([*git, "cat-file", "-e", f"{commit}^{{commit}}"], capture_output=True).returncode:
+            pytest.skip(f"this copy has no commit {commit} to build that release from")
+        call(*git, "archive", f"--prefix={commit}/", "-o", tmp_path / "source.tar", commit)
+        call("tar", "-xf", "source.tar", cwd=tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr("lab.product.CHECKOUT", tmp_path / commit)
+            return Product(cache.directory_for("release", commit, sys.executable))
+
+    def install(node, release):
+        shim = f"{product.prefix}/lib/gpuleash/spank_gpuleash.so"
+        if release == THIS:
+            node.ok(f"{product.command} install --prefix {PREFIX} --shim {shim}", "root")
+        else:
+            node.ok(f"{earlier_release(release).command} install --prefix {PREFIX}", "root")
+
+    return install
 
 
 @pytest.fixture
-def cluster(product, first_release, boot):
-    return boot("GraceSeconds=4", prefix=first_release.prefix)
+def boot_release(boot, install):
+    return lambda release: boot("GraceSeconds=4", prefix=PREFIX, prepare=lambda node: install(node, release))
 
 
-def upgrade(cluster):
+@pytest.fixture
+def cluster(boot_release):
+    return boot_release(FIRST)
+
+
+@pytest.fixture
+def upgrade(install):
     """The running steps keep the shim that they have loaded, and call the new hooks."""
 
-    def shims():
-        return {os.stat(path).st_ino for path in cluster.prefix.rglob("*.so")}
+    def upgrade(cluster, release=THIS):
+        def sums():
+            return set(cluster.ok(f"sha256sum {PREFIX}/lib/gpuleash/*.so {cluster.hooks}/epilog").splitlines())
 
-    old, code = shims(), cluster.read(f"{cluster.hooks}/epilog")
-    cluster.ok(f"gpuleash install --prefix {cluster.prefix}", "root")
-    assert shims() - old and cluster.read(f"{cluster.hooks}/epilog") != code
+        before = sums()
+        install(cluster, release)
+        assert sums().isdisjoint(before)
+
+    return upgrade
 
 
-def test_running_jobs_keep_their_work_and_lose_their_leaks(cluster):
+@pytest.mark.parametrize("releases", [(FIRST, SECOND, THIS), (SECOND, THIS), (THIS, SECOND)], ids=" to ".join)
+def test_running_jobs_keep_their_work_and_lose_their_leaks(boot_release, upgrade, releases):
+    cluster = boot_release(releases[0])
     daemon = act("daemon", "detach(); ready(); until('later'); start('worker', 'gpu(1); ready(); idle()'); idle()")
     scripts = [
         step("hold leak --workers 2; await end-step") + "; srun flock -xn /dev/nvidia0 true || exit",
@@ -52,7 +74,8 @@ def test_running_jobs_keep_their_work_and_lose_their_leaks(cluster):
     jobs = [cluster.submit(f"{script}; touch $SLURM_JOB_ID.done; await end-job") for script in scripts]
     cluster.pid("leak"), cluster.pid("scripts")
     wait_sweeps(cluster)
-    upgrade(cluster)
+    for release in releases[1:]:
+        upgrade(cluster, release)
     cluster.write("later", "")
     cluster.pid("worker")
     sweep_every_way(cluster)
@@ -70,7 +93,7 @@ def test_running_jobs_keep_their_work_and_lose_their_leaks(cluster):
     assert cluster.notices() == ""
 
 
-def test_the_old_shims_word_of_a_crash_or_a_cancel_is_understood(cluster):
+def test_the_old_shims_word_of_a_crash_or_a_cancel_is_understood(cluster, upgrade):
     ranks = "[ $SLURM_PROCID = 0 ] || exec hold other --attached --gpu 3; exec hold rank --attached --workers 4"
     trainer = act("trainer", "patient(); gpu(1); ready(); asked(); sleep(1); write(1); done()")
     cluster.submit(step(ranks), options="-n 2 --gres=gpu:1")
@@ -88,7 +111,7 @@ def test_the_old_shims_word_of_a_crash_or_a_cancel_is_understood(cluster):
     assert cluster.notices() == ""
 
 
-def test_under_the_old_shim_too_a_dead_canary_proves_nothing(cluster):
+def test_under_the_old_shim_too_a_dead_canary_proves_nothing(cluster, upgrade):
     hide = "open('/proc/self/comm', 'w').write('my trainer')"
     job = cluster.submit("exec " + act("task", f"gpu(); {hide}; ready(); until('go'); write(5); done()"))
     cluster.pid("task")
@@ -98,7 +121,7 @@ def test_under_the_old_shim_too_a_dead_canary_proves_nothing(cluster):
     assert cluster.exists("task.done")
 
 
-def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster):
+def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster, upgrade):
     first = cluster.submit(act("server", "detach(); listen('socket'); ready(); idle()") + "; await go")
     cluster.pid("server")
     order = act("user", """call('socket', "start('work', 'gpu(1); ready(); idle()')")""")
@@ -116,9 +139,9 @@ def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster):
 @pytest.mark.parametrize("hook", ["on this node", "out of sight"])
 def test_no_upgrade_takes_the_code_of_a_hook_that_runs_and_the_next_takes_it_after(product, boot, hook):
     """An earlier release's hook takes no lock. One on another node that shares the prefix is not in /proc."""
-    install = f"gpuleash install --prefix /run/p --shim {product.prefix}/lib/gpuleash/spank_gpuleash.so"
-    cluster = boot("ReapAt=rank", prefix="/run/p", prepare=lambda node: node.ok(install, "root"))
-    (code,) = cluster.ok("ls -d /run/p/lib/gpuleash/*/").split()
+    install = f"gpuleash install --prefix {PREFIX} --shim {product.prefix}/lib/gpuleash/spank_gpuleash.so"
+    cluster = boot("ReapAt=rank", prefix=PREFIX, prepare=lambda node: node.ok(install, "root"))
+    (code,) = cluster.ok(f"ls -d {PREFIX}/lib/gpuleash/*/").split()
     cluster.ok("mkdir /run/new; cp -r $(python -c 'import gpuleash; print(*gpuleash.__path__)') /run/new", "root")
     job = cluster.submit("sleep 900")
     until(lambda: cluster.ok("pgrep -x sleep; true") and is_locked(cluster, code), "the watcher of ranks")
