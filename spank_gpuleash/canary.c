@@ -17,10 +17,10 @@
 #define REPORTS_FD 0
 #define HIGHEST_PRIORITY -20
 
-enum { CANARY, TWIN, CONTROL, BIRDS };
+enum { CANARY, TWIN, CONTROL, ROLES };
 
-static const char *const NAMES[BIRDS] = {"leash-canary", "leash-twin", "leash-canary c"};
-static pid_t birds[BIRDS];
+static const char *const NAMES[ROLES] = {"leash-canary", "leash-twin", "leash-canary c"};
+static pid_t pids[ROLES];
 static int reports = -1;
 
 static bool is_pending(int signal)
@@ -60,12 +60,15 @@ static void send_report(const struct report *report)
 		_exit(0);
 }
 
+/* It is reported once before it is taken, as every signal is, and again with the orphans if Slurm sent it. */
 static void report_sigcont(pid_t stepd)
 {
 	struct report report = {SIGCONT, now_ms(), ""};
 
-	if (take(SIGCONT) == stepd)
-		list_orphans(stepd, report.orphans);
+	send_report(&report);
+	if (take(SIGCONT) != stepd)
+		return;
+	list_orphans(stepd, report.orphans);
 	send_report(&report);
 }
 
@@ -87,16 +90,16 @@ static void report_signals(pid_t stepd, const sigset_t *all)
 	}
 }
 
-static void be_bird(int bird, pid_t stepd, int fd)
+static void run_as(int role, pid_t stepd, int fd)
 {
 	sigset_t all;
 
 	sigfillset(&all);
 	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != stepd || dup2(fd, REPORTS_FD) < 0)
 		_exit(0);
-	close_fds_from(bird == CANARY ? REPORTS_FD + 1 : 0);
-	prctl(PR_SET_NAME, NAMES[bird]); /* linuxproc skips the name slurmstepd. */
-	if (bird == CANARY) {
+	close_fds_from(role == CANARY ? REPORTS_FD + 1 : 0);
+	prctl(PR_SET_NAME, NAMES[role]); /* linuxproc skips the name slurmstepd. */
+	if (role == CANARY) {
 		setpriority(PRIO_PROCESS, 0, HIGHEST_PRIORITY); /* It has about a millisecond to list the orphans. */
 		report_signals(stepd, &all);
 	}
@@ -112,14 +115,14 @@ bool canaries_start(void)
 
 	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
 		return false;
-	for (int bird = 0; bird < BIRDS; bird++) {
-		if ((birds[bird] = fork_unseen()) == 0)
-			be_bird(bird, stepd, ends[1]);
+	for (int role = 0; role < ROLES; role++) {
+		if ((pids[role] = fork_unseen()) == 0)
+			run_as(role, stepd, ends[1]);
 	}
 	close(ends[1]);
 	reports = ends[0];
 	fcntl(reports, F_SETFL, O_NONBLOCK);
-	return birds[CANARY] > 0;
+	return pids[CANARY] > 0;
 }
 
 /* Each read gives a `struct report` without its last NUL, and end-of-file once the canary is dead. */
@@ -129,11 +132,11 @@ int canary_fd(void)
 }
 
 /* In `pending`, bit N - 1 stands for signal N. A zombie keeps those that it had. */
-static bool read_status(int bird, char *state, unsigned long long *pending)
+static bool read_status(int role, char *state, unsigned long long *pending)
 {
 	char path[32], text[4096], *state_line, *pending_line;
 
-	snprintf(path, sizeof(path), "/proc/%d/status", birds[bird]);
+	snprintf(path, sizeof(path), "/proc/%d/status", pids[role]);
 	read_text(path, text, sizeof(text));
 	if (!(state_line = strstr(text, "\nState:\t")) || !(pending_line = strstr(text, "\nShdPnd:")))
 		return false;
@@ -152,29 +155,29 @@ uint64_t canary_unreported(void)
 }
 
 /* One with SIGKILL pending may not have had the CPU to die yet. */
-static bool is_killed(int bird)
+static bool is_killed(int role)
 {
 	unsigned long long pending;
 	char state;
 
-	return !read_status(bird, &state, &pending) || state == 'Z' || pending & 1ULL << (SIGKILL - 1);
+	return !read_status(role, &state, &pending) || state == 'Z' || pending & 1ULL << (SIGKILL - 1);
 }
 
 bool canaries_saw_slurm(void)
 {
-	return birds[TWIN] > 0 && birds[CONTROL] > 0 && is_killed(TWIN) && !is_killed(CONTROL);
+	return pids[TWIN] > 0 && pids[CONTROL] > 0 && is_killed(TWIN) && !is_killed(CONTROL);
 }
 
 void canaries_stop(void)
 {
-	for (int bird = 0; bird < BIRDS; bird++) {
-		if (birds[bird] > 0)
-			kill(birds[bird], SIGKILL); /* An unreaped child keeps its pid. */
+	for (int role = 0; role < ROLES; role++) {
+		if (pids[role] > 0)
+			kill(pids[role], SIGKILL); /* An unreaped child keeps its pid. */
 	}
-	for (int bird = 0; bird < BIRDS; bird++) {
-		while (birds[bird] > 0 && waitpid(birds[bird], NULL, __WCLONE) < 0 && errno == EINTR)
+	for (int role = 0; role < ROLES; role++) {
+		while (pids[role] > 0 && waitpid(pids[role], NULL, __WCLONE) < 0 && errno == EINTR)
 			continue;
-		birds[bird] = 0;
+		pids[role] = 0;
 	}
 	if (reports >= 0)
 		close(reports);

@@ -157,7 +157,7 @@ void births_note(struct births *births);
 bool births_lack_mark(const struct births *births, uint64_t mark, int ignored_bits);
 
 /* hook.c: starting Python. */
-int hook_start(const char *script, const char *moment, const struct step *step, const char *tasks, int wait_ms,
+int hook_start(const char *script, const char *hook, const struct step *step, const char *tasks, int wait_ms,
 	       int lines);
 void hook_wait(int done, int64_t deadline);
 bool wait_readable(int fd, int64_t deadline);
@@ -176,7 +176,7 @@ void canaries_stop(void);
 
 /* watch.c: the thread that listens to the canary, to the tasks and to the hooks. */
 struct note {
-	enum { NOTE_TERMINAL, NOTE_OUTPUT, NOTE_TIME_LIMIT, NOTE_FAILURE } kind;
+	enum { NOTE_STARTED, NOTE_TERMINAL, NOTE_OUTPUT, NOTE_TIME_LIMIT, NOTE_FAILURE } kind;
 	char text[PIPE_BUF - sizeof(int)];
 };
 struct watch_events {
@@ -191,7 +191,7 @@ void watch_send(const struct note *note);
 void watch_lock(void);
 void watch_lock_caught_up(void);
 void watch_unlock(void);
-void watch_retire_canary(void);
+void watch_step_ended(void);
 void watch_stop(void);
 
 #endif

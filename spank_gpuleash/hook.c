@@ -33,7 +33,7 @@ static void become_hook(char *const argv[], char *const environment[], int lines
 }
 
 /* Returns an fd that reads end-of-file once nobody need wait for the hook, or -1. `lines` becomes its stdout. */
-int hook_start(const char *script, const char *moment, const struct step *step, const char *tasks, int wait_ms,
+int hook_start(const char *script, const char *hook, const struct step *step, const char *tasks, int wait_ms,
 	       int lines)
 {
 	char context[64], job[32], node[160], facts[128], failed[MOST_FAILURES * 6 + 32], conf[PATH_MAX + 16];
@@ -43,14 +43,14 @@ int hook_start(const char *script, const char *moment, const struct step *step, 
 	int done[2];
 	pid_t child;
 
-	snprintf(context, sizeof(context), "SLURM_SCRIPT_CONTEXT=gpuleash:%s", moment);
+	snprintf(context, sizeof(context), "SLURM_SCRIPT_CONTEXT=gpuleash:%s", hook);
 	snprintf(job, sizeof(job), "SLURM_JOB_ID=%u", step->job);
 	snprintf(node, sizeof(node), "SLURMD_NODENAME=%s", step->node);
 	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " -1 0 %" PRId64 " %d", step->id, now_ms(), wait_ms);
 	snprintf(failed, sizeof(failed), "GPULEASH_TASKS=%s", tasks);
 	snprintf(conf, sizeof(conf), "SLURM_CONF=%s", slurm_conf ? slurm_conf : "");
 	if (pipe2(done, O_CLOEXEC)) {
-		note_failure(moment, "make a pipe");
+		note_failure(hook, "make a pipe");
 		return -1;
 	}
 	if ((child = fork_unseen()) == 0) {
@@ -59,7 +59,7 @@ int hook_start(const char *script, const char *moment, const struct step *step, 
 		_exit(0);
 	}
 	if (child < 0)
-		note_failure(moment, "fork");
+		note_failure(hook, "fork");
 	close(done[1]);
 	while (child > 0 && waitpid(child, NULL, __WCLONE) < 0 && errno == EINTR)
 		continue;

@@ -92,7 +92,7 @@ static void end_step(void)
 	int done = -1, wait_ms;
 
 	watch_lock();
-	watch_retire_canary();
+	watch_step_ended();
 	step->ended = now_ms();
 	wait_ms = affordable_wait_ms();
 	if (close_record())

@@ -37,6 +37,13 @@ static bool is_first_on_node(spank_t spank)
 	return !spank_get_item(spank, S_TASK_ID, &task) && task == 0;
 }
 
+static void note_start(void)
+{
+	static const struct note note = {NOTE_STARTED, ""};
+
+	watch_send(&note);
+}
+
 static void note_terminal(void)
 {
 	static const struct note note = {NOTE_TERMINAL, ""};
@@ -91,8 +98,10 @@ void task_start(spank_t spank)
 		note_terminal();
 		if (shim.step.number == SLURM_BATCH_SCRIPT)
 			note_output();
-		if (is_first_on_node(spank))
+		if (is_first_on_node(spank)) {
+			note_start();
 			note_time_limit(spank);
+		}
 		if (shim.dies_with_stepd)
 			die_with_stepd();
 	}

@@ -14,13 +14,15 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool canary_counts;
 static int64_t canary_died;
+/* slurmstepd's stderr becomes the job's only just before it forks the tasks. Until then, lines wait in their pipe. */
+static bool user_can_read;
 
 static void pass_on_lines(void)
 {
 	char text[PIPE_BUF + 1], *rest;
 	ssize_t length;
 
-	while ((length = read(pipes[LINES][0], text, PIPE_BUF)) > 0) {
+	while (user_can_read && (length = read(pipes[LINES][0], text, PIPE_BUF)) > 0) {
 		text[length] = '\0';
 		for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
 			slurm_spank_log("%s", line);
@@ -51,6 +53,7 @@ static void handle_arrivals(void)
 
 	while (read(pipes[NOTES][0], &note, sizeof(note)) == sizeof(note)) {
 		note.text[sizeof(note.text) - 1] = '\0';
+		user_can_read = true; /* Every note follows the start of a task. */
 		events->noted(&note);
 	}
 	if (canary_counts && !canary_died)
@@ -119,6 +122,7 @@ static void *listen_to_pipes(void *unused)
 
 		watch_lock();
 		timeout = look_into_death();
+		ends[LINES].fd = user_can_read ? pipes[LINES][0] : -1;
 		ends[CANARY].fd = canary_counts && !canary_died ? canary_fd() : -1;
 		if (ends[SWEEP].revents)
 			close(ends[SWEEP].fd);
@@ -176,9 +180,10 @@ void watch_send(const struct note *note)
 }
 
 /* With the lock held. Slurm ends every step with SIGKILL, which by then means nothing. */
-void watch_retire_canary(void)
+void watch_step_ended(void)
 {
 	canary_counts = false;
+	user_can_read = true; /* After a failed launch, the lines at least reach slurmd's log. */
 }
 
 void watch_stop(void)

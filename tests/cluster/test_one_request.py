@@ -88,6 +88,18 @@ def test_slurms_sigterm_counts_although_the_script_hides_it_with_exit_0(boot, ow
     assert outcomes(cluster, ["trainer", "daemon"]) == dict.fromkeys(["trainer", "daemon"], (["TERM"], True))
 
 
+def test_a_trainer_under_an_srun_in_a_batch_script_gets_no_signal_but_slurms(boot):
+    """srun answers its own SIGTERM with a SIGKILL to the step. Which of Slurm's two comes first is Slurm's affair."""
+    cluster = boot("GraceSeconds=15", {"KillWait": 30})
+    job = cluster.submit(step(f"trap 'exit 0' TERM; {act('trainer', SAVER.format('sleep(7)'))} & wait"))
+    trainer = cluster.pid("trainer")
+    cluster.ok(f"scancel {job}")
+    cluster.wait_dead(trainer)
+    cluster.wait_gone(job)
+    wait_sweeps(cluster)
+    assert [event for event in cluster.log("signal") if trainer in event["pids"]] == []
+
+
 @pytest.mark.parametrize(("known", "signals"), [(True, ["TERM"]), (False, ["TERM", "TERM"])], ids=["known", "unknown"])
 def test_one_that_never_finishes_gets_only_sigkill_if_it_is_known_to_have_had_slurms_sigterm(boot, known, signals):
     """Whether the shim lists the orphans in time is up to the scheduler, so the record is given each answer."""

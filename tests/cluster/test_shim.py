@@ -43,10 +43,15 @@ def dies_with_stepd(cluster, user="ana", options=""):
 
 
 def add_plugin(cluster, callback, code):
-    """A SPANK plugin before the shim, to do to a step's environment what another Slurm does."""
+    """A SPANK plugin after the shim, to hold a step up or to do to its environment what another Slurm does."""
     cluster.write("/run/lab.c", PLUGIN % (callback, code))
     cluster.ok("cc -shared -fPIC -o /run/lab.so /run/lab.c", "root")
-    cluster.ok("sed -i '1i required /run/lab.so' /etc/slurm/plugstack.conf", "root")
+    cluster.ok("echo required /run/lab.so >>/etc/slurm/plugstack.conf", "root")
+
+
+def pause_steps(cluster, callback):
+    """Each step makes the file `paused` in that callback, and then waits for /run/go."""
+    add_plugin(cluster, callback, f'system(">{cluster.home}/paused; until [ -e /run/go ]; do /bin/sleep 0.05; done");')
 
 
 def note_hooks(cluster, then="exit 0"):
@@ -172,8 +177,7 @@ def test_nohup_from_srun_pty_outlives_a_run_that_has_no_room_for_the_steps_recor
     cluster.ok("mkdir -p /run/gpuleash; mount -t tmpfs -o size=256k,mode=755 lab /run/gpuleash", "root")
     job = cluster.allocate()
     cluster.ok(f"srun --jobid={job} true")
-    pause = f'system(">{cluster.home}/paused; until [ -e /run/go ]; do /bin/sleep 0.05; done");'
-    add_plugin(cluster, "user_init", pause)
+    pause_steps(cluster, "user_init")
     if when == "at once":
         cluster.ok(FILL, "root")
     ours, theirs = os.openpty()
@@ -188,6 +192,19 @@ def test_nohup_from_srun_pty_outlives_a_run_that_has_no_room_for_the_steps_recor
     assert cluster.untouched("run")
     cluster.ok(f"scancel {job}")
     assert cluster.next_job_finds_gpus_free()
+
+
+def test_a_line_that_a_hook_writes_before_the_step_has_a_stderr_still_reaches_the_user(cluster):
+    job = cluster.allocate()
+    cluster.ok(f"srun --jobid={job} true")
+    cluster.write("/run/prolog", f"#!/bin/sh\necho gpuleash: an early line\n>{cluster.home}/said\n", 0o755)
+    cluster.ok(f"mount --bind /run/prolog {cluster.hooks}/prolog", "root")
+    cluster.ok(f"mkdir -p /run/gpuleash/busy; touch /run/gpuleash/busy/{job}", "root")  # So the step has a hook.
+    pause_steps(cluster, "init_post_opt")
+    client = cluster.start(f"srun --jobid={job} true")
+    cluster.wait_file("said")
+    cluster.ok("touch /run/go", "root")
+    assert "gpuleash: an early line" in client.wait().err
 
 
 def test_an_audit_watches_for_dead_ranks_whatever_reap_at_is(cluster):
