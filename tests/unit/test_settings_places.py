@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuleash.node import records, settings_file
+from gpuleash.node import records, settings_file, slurmd
 
 
 @pytest.fixture
@@ -16,6 +16,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setattr(settings_file, "PATH", f"{tmp_path}/etc/gpuleash.conf")
     monkeypatch.setattr(settings_file, "SLURM_DIRECTORIES", [f"{tmp_path}/etc"])
     monkeypatch.setattr(records, "ROOT", f"{tmp_path}/run")
+    monkeypatch.setattr(slurmd, "pid", lambda: None)
     monkeypatch.setenv("SLURM_CONF", f"{tmp_path}/slurm/slurm.conf")
     return tmp_path
 

@@ -15,16 +15,16 @@ DEFAULT_PREFIX = "/usr/local"
 SLURM_DIRECTORIES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 
 
-def candidates(slurm_conf: str | None = None, prefix: str | None = None) -> list[str]:
+def candidates(prefix: str | None = None) -> list[str]:
     """Where the settings file may be, in order: in /etc/slurm, beside slurm.conf, and under the hooks' prefix."""
-    slurm_conf = slurm_conf or _slurm_conf()
+    slurm_conf = _slurm_conf()
     beside = os.path.join(os.path.dirname(slurm_conf), NAME)
     return list(dict.fromkeys([PATH, beside, os.path.join(prefix or _prefix(slurm_conf), UNDER_PREFIX)]))
 
 
-def path(slurm_conf: str | None = None, prefix: str | None = None) -> str:
+def path(prefix: str | None = None) -> str:
     """The settings file in force, or where one would be looked for first."""
-    return PATH if exists(PATH) else next(filter(exists, candidates(slurm_conf, prefix)), PATH)
+    return PATH if exists(PATH) else next(filter(exists, candidates(prefix)), PATH)
 
 
 def exists(place: str) -> bool:
@@ -43,10 +43,14 @@ def _slurm_conf() -> str:
         return named
     if recorded := _recorded_slurm_conf():
         return recorded
+    from gpuleash.node import slurmd  # No job has run yet, and slurmd gives a HealthCheckProgram no SLURM_CONF.
+
+    if given := slurmd.given_conf(slurmd.pid()):
+        return given
     if named.startswith("/") and os.path.isfile(named) and not trust.weak_point(named):
         return named
     usual = [f"{directory}/slurm.conf" for directory in SLURM_DIRECTORIES]
-    return next(filter(os.path.isfile, usual), usual[0])
+    return next(filter(os.path.isfile, usual), None) or slurmd.built_in_conf() or usual[0]
 
 
 def _recorded_slurm_conf() -> str:

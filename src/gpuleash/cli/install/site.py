@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from functools import cached_property
@@ -10,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuleash.cli.install import layout, wiring
-from gpuleash.node import proc, programs, records, slurmconf
+from gpuleash.node import programs, records, slurmconf, slurmd
 
-CONFIGLESS = "/run/slurm/conf/slurm.conf"
 CONTROLLER_SECONDS = 5.0
 
 
@@ -30,34 +28,14 @@ class Site:
 
     @cached_property
     def slurmd(self) -> int | None:
-        """Its pid. From 23.11 a reconfigure runs it anew by its real path, which on Debian is slurmd-wlm."""
-        for pid in proc.pids():
-            with contextlib.suppress(OSError):
-                if (process := proc.process(pid)) and process.uid == 0 and process.name in ("slurmd", "slurmd-wlm"):
-                    return pid
-        return None
+        """Its pid."""
+        return slurmd.pid()
 
     @cached_property
     def conf(self) -> str | None:
         """The path of slurm.conf."""
-        beside = (Path(command).resolve().parents[1] for command in [programs.find("scontrol")] if command)
-        found = slurmconf.locate(self._conf_of_slurmd() or records.load().slurm_conf)
-        built_in = (str(path) for top in beside for path in (top / "etc/slurm.conf", top / "etc/slurm/slurm.conf"))
-        found = found or next(filter(os.path.isfile, built_in), None)
+        found = slurmconf.locate(slurmd.given_conf(self.slurmd) or records.load().slurm_conf) or slurmd.built_in_conf()
         return found and os.path.abspath(found)
-
-    def _conf_of_slurmd(self) -> str:
-        def words(name: str) -> str:
-            with contextlib.suppress(OSError):
-                return os.fsdecode(proc.read(f"/proc/{self.slurmd}/{name}", whole=True) or b"")
-            return ""
-
-        command = words("cmdline")
-        if "\0--conf-server" in command:
-            return CONFIGLESS
-        named = re.search(r"\0-[bcDsv]*f\0?(/[^\0]*)", command)
-        named = named or re.search(r"\0SLURM_CONF=(/[^\0]*)", "\0" + words("environ"))
-        return named[1] if named else ""
 
     @property
     def environment(self) -> dict[str, str]:
