@@ -2,6 +2,7 @@
 export PREFIX ?= /usr/local
 export DESTDIR ?=
 export WHEELS ?=
+export MODE ?=
 DEPS ?= yes
 PYTHON ?= /usr/bin/python3
 # For the demo, the tests and the benchmarks, which do their own set-up and need root.
@@ -22,11 +23,11 @@ PROVIDE = packaging/provide --build $$(test -e /usr/bin/srun && echo libslurm-de
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-install: ## Install under PREFIX, or stage under DESTDIR. Needs the network, unless WHEELS=DIR or DEPS=no is given
+install: ## Install under PREFIX, or stage under DESTDIR. MODE=audit only logs. With no network, give WHEELS=DIR or DEPS=no
 ifeq ($(DESTDIR)$(WHEELS)$(DEPS),yes)
 	@$(PROVIDE)
 endif
-	@$(INSTALLER) --wheels "$$WHEELS" --deps '$(DEPS)' install $(ARGS)
+	@$(INSTALLER) --wheels "$$WHEELS" --deps '$(DEPS)' install $${MODE:+--mode "$$MODE"} $(ARGS)
 
 uninstall: ## Remove what install put under PREFIX, and leave Slurm working
 	@$(INSTALLER) uninstall

@@ -1,7 +1,6 @@
 import functools
 import importlib.metadata
 import re
-import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -9,7 +8,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from lab.product import CHECKOUT, call, shared_directory
+from lab import cache
+from lab.cluster import slurm_release
+from lab.product import CHECKOUT, call
 from lab.waiting import until
 
 # Without the lab's own venv, so that `gpuleash` is the one that the test installed.
@@ -19,7 +20,10 @@ for top in /usr /opt /var/lib /var/cache; do
     mkdir -p /run/layers$top/upper /run/layers$top/work
     mount -t overlay -o lowerdir=$top,upperdir=/run/layers$top/upper,workdir=/run/layers$top/work lab $top
 done
-mount -t tmpfs -o mode=700 lab /root"""
+mount -t tmpfs -o mode=700 lab /root
+# Reading apt's lists and indexing the manual would cost more than all else in a package's install.
+mount -t tmpfs lab /var/lib/apt/lists
+rm -f /var/lib/man-db/auto-update"""
 SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src"
 
 
@@ -83,36 +87,39 @@ def admin(boot):
 
 @pytest.fixture(scope="session")
 def workshop():
-    """A directory that nodes can read."""
-    directory = shared_directory("gpuleash-packages-")
-    yield directory
-    shutil.rmtree(directory)
+    """A directory that nodes can read. What is built there serves every process, until the sources change."""
+    sources = (CHECKOUT / name for name in SOURCES.split())
+    return cache.directory_for("packages", *sources, Path(__file__), sys.executable, str(slurm_release()))
 
 
 @pytest.fixture(scope="session")
 def clone(workshop):
     """Makes a copy of the sources that calls itself the given version."""
 
-    @functools.cache
-    def make(version):
-        directory = workshop / version
-        directory.mkdir()
+    def copy(directory):
+        call("mkdir", directory)
         call("cp", "-r", "--parents", *SOURCES.split(), directory, cwd=CHECKOUT)
         module = directory / "src/gpuleash/__init__.py"
-        module.write_text(re.sub(r'__version__ = ".*"', f'__version__ = "{version}"', module.read_text()))
-        return directory
+        module.write_text(re.sub(r'__version__ = ".*"', f'__version__ = "{directory.name}"', module.read_text()))
+
+    @functools.cache
+    def make(version):
+        cache.build_once(workshop / version, lambda: copy(workshop / version))
+        return workshop / version
 
     return make
 
 
 @pytest.fixture(scope="session")
-def package(clone):
+def package(workshop, clone):
     """Builds a deb or an rpm, and returns its path."""
 
     @functools.cache
     def build(kind, version="1.0"):
-        source = clone(version)
-        return Path(call(sys.executable, source / "packaging/build.py", kind, "--output", source.parent).strip())
+        output, script = workshop / f"{kind}-{version}", clone(version) / "packaging/build.py"
+        cache.build_once(output, lambda: call(sys.executable, script, kind, "--output", output))
+        (made,) = output.iterdir()
+        return made
 
     return build
 
@@ -128,8 +135,12 @@ def with_dependencies(requirements):
 @pytest.fixture(scope="session")
 def wheels(workshop):
     """Nodes have no network, so pip gets this interpreter's packages, zipped up again."""
-    directory = workshop / "wheels"
-    directory.mkdir()
+    cache.build_once(workshop / "wheels", lambda: zip_up(workshop / "wheels"))
+    return workshop / "wheels"
+
+
+def zip_up(directory):
+    call("mkdir", directory)
     for distribution in with_dependencies(["hatchling", *importlib.metadata.requires("gpuleash")]):
         tag = distribution.read_text("WHEEL").rpartition("Tag: ")[2].split()[0]
         name = f"{distribution.name.replace('-', '_')}-{distribution.version}-{tag}.whl"
@@ -137,4 +148,3 @@ def wheels(workshop):
             for file in distribution.files:
                 if ".." not in file.parts and file.suffix != ".pyc":
                     wheel.write(file.locate(), str(file))
-    return directory

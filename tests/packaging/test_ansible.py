@@ -32,14 +32,14 @@ def changed(output):
 
 
 def test_a_rollout_from_audit_to_removal_changes_nothing_when_repeated(admin, play):
-    cluster = admin.cluster
-    cluster.write("/etc/slurm/plugstack.conf", "# The site's own.\n")
+    cluster, stack = admin.cluster, "/etc/slurm/plugstack.conf"
+    cluster.write(stack, "# The site's own.\n")
     assert changed(play("--check")) > 0
     assert admin.added_files() == []
 
     assert changed(play()) > 0
     assert changed(play()) == 0
-    assert cluster.read("/etc/slurm/plugstack.conf") == f"{INCLUDE}# The site's own.\n"
+    assert cluster.read(stack) == f"{INCLUDE}# The site's own.\n"
     assert admin.ok("systemctl is-enabled gpuleash-health.timer") == "enabled"
     admin.ok(r"printf '%s=/usr/libexec/gpuleash/%s\n' Prolog prolog Epilog epilog >>/etc/slurm/slurm.conf")
     admin.reconfigure()
@@ -47,9 +47,12 @@ def test_a_rollout_from_audit_to_removal_changes_nothing_when_repeated(admin, pl
     assert cluster.untouched("audited")
     assert {event["outcome"] for event in cluster.log("leak")} == {"would-end"}
 
+    site = "# The site's own.\noptional /usr/local/lib/slurm/spank_pyxis.so\n"
+    cluster.write(stack, f"{site}{INCLUDE}optional last.so\n")
     settings = {"ExemptUsers": ["ben", 6003], "GraceSeconds": 5}
-    assert changed(play(version="1.1", gpuleash_mode="enforce", gpuleash_settings=settings, gpuleash_doctor=True)) == 3
+    assert changed(play(version="1.1", gpuleash_mode="enforce", gpuleash_settings=settings, gpuleash_doctor=True)) == 4
     assert admin.ok("gpuleash --version") == "gpuleash 1.1"
+    assert cluster.read(stack) == f"{INCLUDE}{site}optional last.so\n"
     assert admin.leak_is_ended("enforced")
     cluster.ok("srun hold exempt", "cleo")
     cluster.wait_gone()
@@ -57,34 +60,26 @@ def test_a_rollout_from_audit_to_removal_changes_nothing_when_repeated(admin, pl
 
     assert changed(play(gpuleash_state="absent")) > 0
     assert changed(play(gpuleash_state="absent")) == 0
-    assert cluster.read("/etc/slurm/plugstack.conf") == "# The site's own.\n"
+    assert cluster.read(stack) == f"{site}optional last.so\n"
     assert admin.slurm_works()
 
 
-def test_a_line_below_pyxis_is_moved_above_it(admin, play):
-    site = "# The site's own.\noptional /usr/local/lib/slurm/spank_pyxis.so\n"
-    admin.cluster.write("/etc/slurm/plugstack.conf", f"{site}{INCLUDE}optional last.so\n")
-    assert changed(play()) > 0
-    assert admin.cluster.read("/etc/slurm/plugstack.conf") == f"{INCLUDE}{site}optional last.so\n"
-
-
-@pytest.mark.parametrize(("drain", "word"), [(False, "no"), (True, "yes")])
-def test_yamls_booleans_and_whole_lines_are_written_as_the_settings_take_them(node, drain, word):
-    line = "PartitionName=debug Mode=warn"
-    variables = json.dumps({"gpuleash_mode": False, "gpuleash_settings": {"Drain": drain}, "gpuleash_lines": [line]})
+def test_yamls_booleans_and_whole_lines_are_written_as_the_settings_take_them(node):
+    line, settings = "PartitionName=debug Mode=warn", {"Drain": False, "drain": True}
+    variables = json.dumps({"gpuleash_mode": False, "gpuleash_settings": settings, "gpuleash_lines": [line]})
     template = CHECKOUT / "packaging/ansible/roles/gpuleash/templates/gpuleash.conf.j2"
     node.write("inventory", INVENTORY)
     node.ok(f'ansible all -i inventory -m template -a "src={template} dest=$PWD/made" -e "$V"', "root", V=variables)
-    assert node.read("made").splitlines()[1:] == ["Mode=off", f"Drain={word}", line]
+    assert node.read("made").splitlines()[1:] == ["Mode=off", "Drain=no", "drain=yes", line]
 
 
-def test_bad_settings_fail_the_play_and_never_reach_the_node(admin, play):
-    assert changed(play(gpuleash_mode=False, gpuleash_plugstack="", gpuleash_timer=False)) > 0  # YAML's `off`.
-    before = admin.cluster.read("/etc/slurm/gpuleash.conf")
-    assert "Mode=off" in before
+def test_bad_settings_fail_the_play_and_leave_a_new_node_in_audit_mode(admin, play):
+    output = play(gpuleash_mode="enforce", gpuleash_settings={"GraceSecond": 5})
+    assert "failed=1" in output and "Did you mean GraceSeconds?" in output
+    assert "with no settings file gpuleash enforces" in output.partition("Install the .deb")[0]
+    assert admin.cluster.read("/etc/slurm/gpuleash.conf") == "Mode=audit\n"
+
+    assert changed(play(gpuleash_mode=False, gpuleash_plugstack="", gpuleash_timer=False)) == 1  # YAML's `off`.
+    assert "Mode=off" in admin.cluster.read("/etc/slurm/gpuleash.conf")
     assert not admin.cluster.exists("/etc/slurm/plugstack.conf")
     assert admin.run("systemctl is-enabled gpuleash-health.timer").out == "disabled"
-    output = play(gpuleash_settings={"GraceSecond": 5})
-    assert "failed=1" in output
-    assert "Did you mean GraceSeconds?" in output
-    assert admin.cluster.read("/etc/slurm/gpuleash.conf") == before

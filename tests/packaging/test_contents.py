@@ -1,4 +1,5 @@
 import configparser
+import re
 import subprocess
 import sys
 
@@ -101,6 +102,16 @@ def test_systemd_accepts_the_units_and_the_service_ends_a_leak(admin, package):
     service.read_string(cluster.read(f"{units}.service"))
     admin.ok(f"env -i PATH=$PATH {service['Service']['ExecStart']}")
     assert not cluster.pinned(0)
+
+
+def test_an_image_is_built_for_an_audit_or_says_that_it_will_enforce(admin, package):
+    """The Containerfile's own line, on a node that has the package."""
+    text = (CHECKOUT / "packaging/container/Containerfile").read_text().replace("\\\n", "")
+    (line,) = re.findall(r"^RUN (.*\$\{MODE\}.*)", text, re.MULTILINE)
+    admin.ok(f"dpkg -i {package('deb')}; rm /usr/bin/cc /usr/bin/gcc")
+    assert re.search("will ENFORCE.*--build-arg MODE=audit", admin.ok(line, MODE=""))
+    assert admin.ok(line, MODE="audit").startswith("Mode is audit")
+    assert admin.cluster.read("/usr/etc/gpuleash.conf") == "Mode=audit\nScope=gpu\n"
 
 
 @pytest.mark.parametrize(

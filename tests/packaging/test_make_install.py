@@ -1,6 +1,7 @@
 """`make install` from a copy of the sources that has no tests/, on nodes that have no network."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -23,8 +24,12 @@ def succeeds(done):
     return done.out
 
 
-def test_under_opt_it_reaps_and_passes_doctor(admin, make, wheels):
-    admin.add_lines(succeeds(make(admin.cluster, f"install PREFIX=/opt/gpuleash WHEELS={wheels}")))
+def test_under_opt_it_audits_and_then_reaps_and_passes_doctor(admin, make):
+    said = succeeds(make(admin.cluster, f"install PREFIX=/opt/gpuleash MODE=audit {OWN_PACKAGES}"))
+    assert said.startswith("Mode is audit")
+    admin.add_lines(said)
+    assert not admin.leak_is_ended("audited") and admin.cluster.log("leak")
+    admin.ok("/opt/gpuleash/bin/gpuleash install --mode enforce")
     assert admin.leak_is_ended("a")
     admin.ok("/opt/gpuleash/bin/gpuleash doctor")
     assert [name for name in admin.added_files() if not name.startswith("/opt/gpuleash")] == []
@@ -34,6 +39,7 @@ def test_a_user_stages_under_destdir_what_works_once_root_has_copied_it(admin, m
     cluster, stage = admin.cluster, admin.cluster.home / "a stage"
     quoted = shlex.quote(str(stage))
     said = succeeds(make(cluster, f"install DESTDIR={quoted} PREFIX=/usr WHEELS={wheels}", "ana"))
+    assert re.search(r"(?s)will ENFORCE.* sudo /usr/bin/gpuleash install --prefix /usr --mode audit.*Prolog=", said)
     assert admin.added_files() == [] and cluster.ok(f"ls -A {quoted}") == "usr"
     assert cluster.run(f"grep -rlF -e {quoted} -e {workshop} {quoted}").out == ""
     assert set(cluster.ok(f"find {quoted} -printf '%y%m\\n'").split()) == {"d755", "f644", "f755"}
@@ -66,19 +72,15 @@ def test_one_that_cannot_work_says_why_and_leaves_nothing(node, make, arguments,
     assert node.ok("find /run -maxdepth 1 -name 'p*'") == ""
 
 
-def test_a_failed_upgrade_keeps_the_old_command(node, make):
-    succeeds(make(node, f"install PREFIX=/run/p {OWN_PACKAGES}"))
-    before = node.ok(FILES.format("/run/p"))
-    assert make(node, f"install PREFIX=/run/p {OWN_PACKAGES} CC=/none/cc", version="1.1").code != 0
-    assert (node.ok("/run/p/bin/gpuleash --version"), node.ok(FILES.format("/run/p"))) == ("gpuleash 1.0", before)
-
-
-def test_a_link_to_a_venvs_command_is_replaced_and_not_written_through(node, make):
+def test_a_link_to_a_venvs_command_is_replaced_and_a_failed_upgrade_keeps_the_new_one(node, make):
     node.ok("mkdir -p /run/p/bin; echo theirs >/run/theirs; ln -s /run/theirs /run/p/bin/gpuleash", "root")
     succeeds(make(node, "uninstall PREFIX=/run/p"))
     assert node.ok("cat /run/p/bin/gpuleash") == "theirs"
     succeeds(make(node, f"install PREFIX=/run/p {OWN_PACKAGES}"))
-    assert (node.ok("/run/p/bin/gpuleash --version"), node.read("/run/theirs")) == ("gpuleash 1.0", "theirs\n")
+    assert node.read("/run/theirs") == "theirs\n"
+    before = node.ok(FILES.format("/run/p"))
+    assert make(node, f"install PREFIX=/run/p {OWN_PACKAGES} CC=/none/cc", version="1.1").code != 0
+    assert (node.ok("/run/p/bin/gpuleash --version"), node.ok(FILES.format("/run/p"))) == ("gpuleash 1.0", before)
 
 
 def test_each_prefix_has_its_own_command_which_uninstalls_only_that_prefix(admin, make):

@@ -1,6 +1,7 @@
 """The README's way in, on a stock linuxproc cluster."""
 
 import re
+import sys
 
 from lab.product import CHECKOUT
 from lab.waiting import until
@@ -57,14 +58,15 @@ def test_the_readme_word_for_word_goes_from_audit_to_warn_to_enforce(admin, clon
     assert admin.slurm_works()
 
 
-def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone, wheels):
+def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone):
     cluster = admin.cluster
     assert not admin.leak_is_ended("stock")
     for name in ("stock", "stock-job"):
         cluster.kill(cluster.pid(name))
 
     def make_install(version, options=""):
-        done = cluster.start(f"umask 077; make -C {clone(version)} install WHEELS={wheels} {options}", "root").wait(600)
+        command = f"umask 077; make -C {clone(version)} install DEPS=no PYTHON={sys.executable} {options}"
+        done = cluster.start(command, "root").wait(600)
         assert done.code == 0, done.err
         assert admin.ok("gpuleash --version") == f"gpuleash {version}"
         return done.out

@@ -1,5 +1,7 @@
 """What the .deb and the .rpm do on a node. rpm runs on Debian here, where it cannot check dependencies."""
 
+import re
+
 import pytest
 
 from lab.nvml import add_nvml
@@ -36,54 +38,53 @@ def test_it_ends_a_leak_on_a_node_with_no_compiler_no_headers_and_no_library_for
     assert ([line for line in altered.out.splitlines() if "/usr/share/doc/" not in line], altered.err) == ([], "")
 
 
-def test_installing_it_switches_nothing_on(admin, install):
-    files = "cat /etc/slurm/*; find /etc/systemd -name 'gpuleash*'"
-    before = admin.ok(files)
-    install()
+def test_it_says_first_how_to_audit_and_leaves_only_the_settings_and_the_log(admin, install, kind):
+    admin.ok("rm -r /usr/include/slurm /usr/bin/cc /usr/bin/gcc")
+    files = "cat /etc/slurm/*; find /etc/systemd /usr/etc -name 'gpuleash*' || true"
+    before, said = admin.ok(files), install()
     assert admin.ok(files) == before
+    advice = re.search(r"(?s)will ENFORCE.*?\n    sudo ([^\n]* --mode audit)\n.*Prolog=", said)[1]
+    admin.add_lines(admin.ok(advice))
     assert not admin.leak_is_ended("a")
+    assert {event["outcome"] for event in admin.cluster.log("leak")} == {"would-end"}
+
+    admin.ok("systemctl enable gpuleash-health.timer")
+    admin.take_lines_out()
+    admin.ok(REMOVE[kind])
+    assert admin.added_files() == ["/usr/etc/gpuleash.conf"]
+    assert admin.ok("find /etc /var/log -name '*gpuleash*'") == "/var/log/gpuleash.jsonl"
+    assert admin.slurm_works()
 
 
-def test_an_upgrade_spares_a_running_job_and_ends_what_it_leaves(admin, install):
-    cluster = admin.cluster
+def test_an_upgrade_spares_a_running_job_and_a_clean_up_that_has_begun_and_can_be_rolled_back(admin, install):
+    cluster, epilog = admin.cluster, "/usr/libexec/gpuleash/epilog"
     admin.add_lines(install())
-    job = cluster.submit("srun sh -c 'hold old; await go'")
+    old = cluster.read(epilog)
+    cluster.configure("GraceSeconds=600\nMetricsFile=/run/m.prom")  # A clean-up imports the metrics' code last.
+    running = cluster.submit("srun sh -c 'hold old; await go'", "ben")
     cluster.pid("old")
-    install("1.1")
-    assert admin.ok("gpuleash --version") == "gpuleash 1.1"
-    admin.ok("gpuleash health")
-    assert cluster.untouched("old")
-    cluster.write("go", "")
-    cluster.wait_gone(job)
-    assert (cluster.job_state(job), cluster.pinned()) == ("COMPLETED", False)
-    assert [(event["outcome"], event["step"]) for event in cluster.log("leak")] == [("ended", "0")]
-    assert admin.leak_is_ended("new")
-
-
-def test_a_sweep_that_began_before_an_upgrade_runs_to_its_end(admin, install):
-    cluster = admin.cluster
-    admin.add_lines(install())
-    cluster.configure("GraceSeconds=600\nMetricsFile=/run/m.prom")  # A sweep imports the metrics' code last.
-    job = cluster.submit("hold a --stubborn")
+    ended = cluster.submit("hold a --stubborn --gpu 1")
     cluster.wait_file("a.signals")
     sweep = admin.ok("pgrep -nf '/[e]pilog.py'")
     admin.ok(f"rm /run/m.prom; kill -STOP {sweep}")
+
     install("1.1")
+    assert admin.ok("gpuleash --version") == "gpuleash 1.1" and cluster.read(epilog) != old
     cluster.kill(cluster.pid("a"))
     cluster.kill(sweep, "CONT")
-    cluster.wait_gone(job)
-    assert 'gpuleash_leaks_total{outcome="ended"} 1' in cluster.read("/run/m.prom")
+    cluster.wait_gone(ended)
+    until(lambda: 'gpuleash_leaks_total{outcome="ended"} 1' in cluster.read("/run/m.prom"), "the old code's metrics")
     assert not [event for event in cluster.log("notice") if "failed" in event["message"]]
+    admin.ok("gpuleash health")
+    assert cluster.untouched("old")
+    cluster.write("go", "")
+    cluster.wait_gone(running)
+    assert (cluster.job_state(running), cluster.pinned()) == ("COMPLETED", False)
+    assert [(event["outcome"], event["step"]) for event in cluster.log("leak")] == [("ended", "batch"), ("ended", "0")]
 
-
-def test_a_rollback_brings_the_old_hooks_back(admin, install):
-    admin.add_lines(install())
-    old = admin.cluster.read("/usr/libexec/gpuleash/epilog")
-    install("1.1")
-    assert admin.cluster.read("/usr/libexec/gpuleash/epilog") != old
     install("1.0")
-    assert admin.cluster.read("/usr/libexec/gpuleash/epilog") == old
-    assert admin.leak_is_ended("a")
+    assert cluster.read(epilog) == old
+    assert admin.leak_is_ended("new")
 
 
 def test_removal_while_slurm_still_names_the_hooks_fails_no_job(admin, install, kind):
@@ -102,18 +103,3 @@ def test_removal_while_slurm_still_names_the_hooks_fails_no_job(admin, install, 
     assert admin.added_files() == HOOKS
     install()
     assert admin.leak_is_ended("a")
-
-
-def test_removal_after_the_lines_are_out_leaves_only_the_settings_and_the_log(admin, install, kind):
-    admin.add_lines(install())
-    admin.cluster.configure("GraceSeconds=2")
-    admin.ok("systemctl enable gpuleash-health.timer")
-    assert admin.leak_is_ended("a")
-    admin.take_lines_out()
-    admin.ok(REMOVE[kind])
-    assert admin.added_files() == []
-    assert admin.ok("find /etc /var/log -name '*gpuleash*'").split() == [
-        "/etc/slurm/gpuleash.conf",
-        "/var/log/gpuleash.jsonl",
-    ]
-    assert admin.slurm_works()

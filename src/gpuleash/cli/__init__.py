@@ -38,7 +38,7 @@ its lines are in Slurm's files. `gpuleash COMMAND --help` explains a command.
 """
 EPILOG = """\
 examples:
-  gpuleash install             build the shim, and print the lines for Slurm's files
+  gpuleash install             build the plugin, and print the lines for Slurm's files
   gpuleash doctor              check the installation
   gpuleash status              who holds each GPU, and for which job
   gpuleash report --since 7d   who leaked what this week

@@ -1,10 +1,15 @@
-"""Build the shim for this node's Slurm, and install it with the hooks.
+"""Build the plugin for this node's Slurm, and install it with the Prolog and the Epilog.
 
 It also installs the manual pages, and completion for bash and zsh. It prints the lines to add to Slurm's files,
 and edits none of them. Files are replaced by rename, so it is safe under running jobs. Run it again after each
 upgrade of gpuleash or of Slurm.
 
-The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS.
+With no settings file, gpuleash enforces. --mode audit starts safely: it writes PREFIX/etc/gpuleash.conf with that
+Mode and Scope=gpu, and keeps the file's other settings. Without --mode, that file is never touched. A gpuleash.conf
+in /etc/slurm or beside slurm.conf is read instead of it.
+
+The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS. The .deb and the .rpm bring a built
+plugin, so they need none.
 """
 
 from __future__ import annotations
@@ -14,16 +19,18 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
-from gpuleash import __version__
-from gpuleash.cli.install import InstallError, files, guards, layout, manual, old_code, runtime, shim
+from gpuleash import __version__, settings
+from gpuleash.cli.install import InstallError, files, first_settings, guards, layout, manual, old_code, runtime, shim
 from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
-from gpuleash.node import trust
+from gpuleash.node import settings_file, trust
 from gpuleash.text import printable
 
 EXAMPLES = """\
+  sudo gpuleash install --mode audit
   sudo gpuleash install
   sudo gpuleash install --prefix /opt/gpuleash --slurm-include /opt/slurm/include
 """
@@ -33,7 +40,7 @@ EXIT_CODES = """\
   2  bad arguments
 """
 NEXT_STEPS = """\
-Installed gpuleash {version} under {prefix}, with a shim for Slurm {slurm}.{unchanged}
+Installed gpuleash {version} under {prefix}, with a plugin for Slurm {slurm}.{unchanged}
 
 Add to slurm.conf:
 
@@ -46,16 +53,19 @@ Add to plugstack.conf, beside slurm.conf, above pyxis and any other container pl
 
     include {plugstack}
 
-Then run `scontrol reconfigure` and `gpuleash doctor`. If slurm.conf already has one of these scripts, call
-gpuleash's from it."""
+Then run `scontrol reconfigure` and `gpuleash doctor`. If slurm.conf already has a Prolog or an Epilog, call
+gpuleash's from it. If it has a HealthCheckProgram, such as NHC, keep that and use gpuleash-health.timer."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     meaning = f"install under DIR (default: {layout.DEFAULT_PREFIX_IN_WORDS})"
     parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help=meaning)
+    modes = settings.CHOICES["Mode"]
+    meaning = f"write this Mode, and Scope=gpu, to PREFIX/etc/gpuleash.conf: {', '.join(modes)}"
+    parser.add_argument("--mode", metavar="MODE", type=str.lower, choices=modes, help=meaning)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")
-    source.add_argument("--shim", metavar="FILE", help="use this shim, built on another machine, and compile nothing")
+    source.add_argument("--shim", metavar="FILE", help="use this plugin, built elsewhere, and compile nothing")
     parser.add_argument("--destdir", metavar="DIR", help="for packagers: write under DIR what will live at the prefix")
 
 
@@ -72,21 +82,40 @@ def main(args: argparse.Namespace) -> int:
     root = Path(args.destdir or "/", prefix.relative_to("/"))
     previous, before = layout.read_manifest(root), layout.present(root)
     try:
-        built = shim.built_elsewhere(args.shim) if args.shim else shim.build(args.slurm_include)
+        ready = args.shim or (None if args.slurm_include else shim.packaged())
+        built = shim.built_elsewhere(ready) if ready else shim.build(args.slurm_include)
         manifest, contents = _prepare(prefix, built, args.destdir)
+        if args.mode:  # First, so that no new hook runs without it.
+            contents = {layout.SETTINGS: first_settings.with_mode(root / layout.SETTINGS, args.mode)} | contents
         changed = files.put(root, contents, [layout.HOOKS / name for name in layout.SCRIPTS])
     except InstallError as error:
         raise Refusal(f"{error}. Nothing was installed") from None
     except OSError as error:
-        advice = ". Run it as root, or choose another --prefix" * isinstance(error, PermissionError)
+        advice = ". Run it as root, or choose another --prefix" if isinstance(error, PermissionError) else ""
         raise Refusal(f"cannot write {error.filename or root}: {error.strerror}{advice}") from None
     if previous:
         _remove_outdated(root, before, manifest, previous)
+    notice = first_settings.notice(prefix, root, bool(args.destdir), _repeated(args, prefix, root))
+    print(notice, end="\n\n", flush=True)
     if not args.destdir:
         _warn_of_traps(prefix, manifest)
+        if args.mode:
+            _warn_if_unread(prefix)
     facts = {"hooks": prefix / layout.HOOKS, "plugstack": prefix / layout.PLUGSTACK, "slurm": manifest.slurm}
-    print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=" Nothing changed." * (not changed), **facts))
+    unchanged = "" if changed else " Nothing changed."
+    print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=unchanged, **facts))
     return OK
+
+
+def _repeated(args: argparse.Namespace, prefix: Path, root: Path) -> str:
+    """The command that installs the same again. `make install` and the packages put gpuleash under the prefix."""
+    own_command = layout.PACKAGE.parent == (root / layout.COMMAND_CODE).resolve()
+    words = ["sudo", str(prefix / layout.COMMAND) if own_command else "gpuleash", "install", "--prefix", str(prefix)]
+    if args.shim and args.shim != shim.packaged():
+        words += ["--shim", args.shim]
+    if args.slurm_include:
+        words += ["--slurm-include", args.slurm_include]
+    return shlex.join(words)
 
 
 def _prepare(prefix: Path, built: shim.Shim, destdir: str | None) -> tuple[layout.Manifest, dict[Path, bytes]]:
@@ -115,12 +144,18 @@ def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:
     if weak := trust.weak_point(str(prefix / layout.HOOKS)):
         _warn(f"a user can write to {weak}. slurmd runs the hooks as root, so do not point it at these")
     if closed := files.closed_to_users(prefix / layout.SHIM):
-        _warn(f"users cannot enter {closed}, so their srun and sbatch cannot load the shim. Fix: chmod o+x {closed}")
+        _warn(f"users cannot enter {closed}, so their srun and sbatch lack the plugin. Fix: chmod o+x {closed}")
     if (release := shim.slurm_release()) not in (None, manifest.slurm):
         _warn(
-            f"the shim is for Slurm {manifest.slurm} and this node has Slurm {release}, which will not load it. "
+            f"the plugin is for Slurm {manifest.slurm} and this node has Slurm {release}, which will not load it. "
             f"Build it with the headers of {release}: --slurm-include DIR names them"
         )
+
+
+def _warn_if_unread(prefix: Path) -> None:
+    written, read = prefix / layout.SETTINGS, settings_file.path(str(prefix))
+    if os.path.realpath(read) != os.path.realpath(written):
+        _warn(f"--mode has no effect, because {read} is read instead of {written}. Set Mode there, or remove that file")
 
 
 def _warn(message: str) -> None:

@@ -18,7 +18,8 @@ if [ "${{SLURM_SCRIPT_CONTEXT-}}${{SLURM_JOB_GPUS-}}${{SPANK_GPULEASH-}}" = prol
 fi
 {run}
 status=$?
-# Slurm drains the node when a Prolog fails. Only a proven survivor on the job's GPU (3) may do that.
+# Slurm drains the node when a Prolog fails. Only exit code 3 may do that: a process that outlived SIGKILL
+# holds the job's GPU.
 [ -z "${{SLURM_SCRIPT_CONTEXT-}}" ] || [ "$status" = 3 ] || status=0
 exit "$status"
 """,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gpuleash
+from gpuleash.node import settings_file
 
 HOOKS = Path("libexec/gpuleash")
 SCRIPTS = ("prolog", "epilog", "health")
@@ -15,6 +16,7 @@ LIBRARY = Path("lib/gpuleash")
 SHIM = LIBRARY / "spank_gpuleash.so"
 PLUGSTACK = Path("share/gpuleash/plugstack.conf")
 MANIFEST = Path("share/gpuleash/manifest.json")
+SETTINGS = Path(settings_file.UNDER_PREFIX)  # The admin's: no manifest lists it, so nothing removes it.
 MANUAL = Path("share/man")
 BASH_COMPLETION = Path("share/bash-completion/completions/gpuleash")
 ZSH_COMPLETION = Path("share/zsh/site-functions/_gpuleash")
@@ -22,7 +24,7 @@ ZSH_COMPLETION = Path("share/zsh/site-functions/_gpuleash")
 COMMAND = Path("bin/gpuleash")
 COMMAND_CODE = LIBRARY / "python"
 PACKAGE = Path(gpuleash.__file__).resolve().parent
-DEFAULT_PREFIX = str(PACKAGE.parents[3]) if PACKAGE.parent.match(str(COMMAND_CODE)) else "/usr/local"
+DEFAULT_PREFIX = str(PACKAGE.parents[3]) if PACKAGE.parent.match(str(COMMAND_CODE)) else settings_file.DEFAULT_PREFIX
 DEFAULT_PREFIX_IN_WORDS = "where make install or the package put this command, or else /usr/local"
 
 

@@ -118,13 +118,17 @@ def _search_path() -> str:
     return ":".join([*(directory for directory in own if directory not in system), *system])
 
 
+def sources() -> dict[Path, bytes]:
+    """The package and the hooks' scripts, by their paths in the copy. A wheel and its checkout give the same."""
+    paths = (path for path in sorted(layout.PACKAGE.rglob("*.py")) if layout.PACKAGE / "data" not in path.parents)
+    modules = {path.relative_to(layout.PACKAGE.parent): path.read_bytes() for path in paths}
+    scripts = (*layout.source("prolog").glob("*.py"), *layout.source("epilog").glob("*.py"))
+    return modules | {Path(script.name): script.read_bytes() for script in scripts}
+
+
 def code(prefix: Path, python: str, dependencies: list[str]) -> tuple[Path, dict[Path, bytes]]:
     """A directory under the prefix that is named after its contents, and its files."""
-    modules = {
-        path.relative_to(layout.PACKAGE.parent): path.read_bytes() for path in sorted(layout.PACKAGE.rglob("*.py"))
-    }
-    for script in (*layout.source("prolog").glob("*.py"), *layout.source("epilog").glob("*.py")):
-        modules[Path(script.name)] = script.read_bytes()
+    modules = sources()
     path = _search_path()
     digest = hashlib.sha256(repr((sorted(modules.items()), python, dependencies, path)).encode()).hexdigest()[:12]
     directory = layout.LIBRARY / digest

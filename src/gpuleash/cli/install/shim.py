@@ -37,7 +37,7 @@ def build(include: str | None = None) -> Shim:
         compiler += ["-isystem", os.path.abspath(include)]
     sources = layout.source("spank_gpuleash")
     if not (sources / "flags").is_file():
-        raise InstallError(f"this copy of gpuleash lacks the shim's source, {sources}. Use a wheel or a checkout")
+        raise InstallError(f"this copy of gpuleash lacks the plugin's source, {sources}. Use a wheel or a checkout")
     if _run([*compiler, "-E", "-"], sources, "#include <stdio.h>\n").returncode:
         raise InstallError(f"{compiler[0]} cannot find the C library's headers. {GET_COMPILER}")
     probe = _run([*compiler, "-E", "-dM", "-"], sources, "#include <slurm/spank.h>\n#include <slurm/slurm.h>\n")
@@ -48,7 +48,7 @@ def build(include: str | None = None) -> Shim:
         files = sorted(path.name for path in sources.glob("*.c"))
         done = _run([*compiler, *flags, "-o", f"{scratch}/shim.so", *files, *_words("LDFLAGS"), "-ldl"], sources)
         if done.returncode:
-            raise InstallError(f"the shim does not compile:\n{done.stderr.strip()}")
+            raise InstallError(f"the plugin does not compile:\n{done.stderr.strip()}")
         return Shim(Path(scratch, "shim.so").read_bytes(), elf.release_name(int(found[1], 16)))
 
 
@@ -64,6 +64,14 @@ def built_elsewhere(path: str) -> Shim:
     if not release:
         raise InstallError(f"{path} is damaged, or is no Slurm plugin")
     return Shim(image, release)
+
+
+def packaged() -> str | None:
+    """The plugin that the .deb or the .rpm put beside this command's code, if it is for this node's Slurm."""
+    directory = layout.PACKAGE.parents[1] / "shim"
+    if not layout.PACKAGE.parent.match(str(layout.COMMAND_CODE)) or not directory.is_dir():
+        return None
+    return next(map(str, directory.glob(f"{slurm_release() or '*'}.so")), None)
 
 
 def slurm_release() -> str | None:

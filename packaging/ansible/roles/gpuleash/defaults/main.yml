@@ -10,7 +10,7 @@ gpuleash_settings: {}
 # Whole lines to follow those, such as "PartitionName=debug Mode=warn".
 gpuleash_lines: []
 
-# The file that gets the shim's `include`, as its first line. Empty leaves it alone, as configless nodes need.
+# The file that gets the plugin's `include`, as its first line. Empty leaves it alone, as configless nodes need.
 gpuleash_plugstack: /etc/slurm/plugstack.conf
 
 # Run `gpuleash health` from the timer. Not for login nodes, nor where HealthCheckProgram runs it.

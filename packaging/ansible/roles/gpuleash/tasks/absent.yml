@@ -1,5 +1,5 @@
 # The package stops the timer, and leaves scripts that do nothing wherever slurm.conf still names a hook.
-- name: Take the shim out of plugstack.conf
+- name: Take the plugin out of plugstack.conf
   ansible.builtin.lineinfile:
     path: "{{ gpuleash_plugstack }}"
     line: "{{ gpuleash_include }}"

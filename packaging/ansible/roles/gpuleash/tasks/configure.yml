@@ -1,9 +1,3 @@
-# A configless node may have none. Where there is one, it keeps its owner and mode.
-- name: Make /etc/slurm
-  ansible.builtin.command:
-    cmd: install -d -m 755 /etc/slurm
-    creates: /etc/slurm
-
 - name: Write the settings
   ansible.builtin.template:
     src: gpuleash.conf.j2
@@ -13,7 +7,7 @@
     mode: "0644"
     validate: "{{ gpuleash_check_settings }}"
 
-- name: List the shim in plugstack.conf
+- name: List the plugin in plugstack.conf
   ansible.builtin.lineinfile:
     path: "{{ gpuleash_plugstack }}"
     line: "{{ gpuleash_include }}"
@@ -24,7 +18,7 @@
   register: gpuleash_listed
 
 # Plugins run in the file's order, and pyxis removes a container before a later one can look into it.
-- name: Keep the shim above pyxis
+- name: Keep the plugin above pyxis
   ansible.builtin.replace:
     path: "{{ gpuleash_plugstack }}"
     regexp: '\A(?!{{ gpuleash_include | regex_escape }}$)((?:.*\n)+?)({{ gpuleash_include | regex_escape }})$\n?'

@@ -1,3 +1,19 @@
+# A configless node may have none. Where there is one, it keeps its owner and mode.
+- name: Make /etc/slurm
+  ansible.builtin.command:
+    cmd: install -d -m 755 /etc/slurm
+    creates: /etc/slurm
+
+# Only the package can check the real settings, and a play that fails after installing it must not leave it enforcing.
+- name: Start in audit mode, because with no settings file gpuleash enforces
+  ansible.builtin.copy:
+    content: "Mode=audit\n"
+    dest: /etc/slurm/gpuleash.conf
+    force: false
+    owner: root
+    group: root
+    mode: "0644"
+
 - name: Copy the package
   ansible.builtin.copy:
     src: "{{ gpuleash_package }}"
