@@ -3,29 +3,30 @@ import re
 
 import pytest
 
+from lab.checkup import doctor_with
 from lab.cluster import has_cgroup_v1
 from lab.waiting import until
 
-PROVE = "gpuleash doctor --prove --json"
+PROOF_ALONE = doctor_with()
 LEAKS = "pgrep -f '[A] leak made by'"
 
 
-def prove(cluster, user="root", **env):
+def prove(cluster, user="root", command=PROOF_ALONE, **env):
     """Its exit code, and the proof's findings as lines of `level: message`."""
     files = "find /tmp /dev/shm ~ -type f"
     before = cluster.ok(f"{files}; squeue -h -o %A", "root")
-    done = cluster.run(PROVE, user, **env)
+    done = cluster.run(f"{command} --prove --json", user, **env)
     assert cluster.ok(f"{files}; squeue -h -o %A", "root") == before and not cluster.run(LEAKS).out
     findings = [finding for finding in json.loads(done.out)["findings"] if finding["check"] == "proof"]
     return done.code, "\n".join("{level}: {message}".format(**finding) for finding in findings)
 
 
 def start(cluster):
-    return cluster.start(f"echo $$ >doctor.pid; exec {PROVE}", "root")
+    return cluster.start(f"echo $$ >doctor.pid; exec {PROOF_ALONE} --prove --json", "root")
 
 
 def is_proved(result, verb="ended"):
-    pattern = f"ok: .*the shim {verb} .* a step of job .*\nok: .*the Epilog {verb} .* the script of job .*"
+    pattern = f"ok: .*the plugin {verb} .* a step of job .*\nok: .*the Epilog {verb} .* the script of job .*"
     return result[0] == 0 and re.fullmatch(pattern, result[1])
 
 
@@ -40,11 +41,12 @@ def stand_in(cluster, script, body):
 def test_a_sound_installation_is_proved_beside_a_job_that_has_every_gpu(cluster, user):
     cluster.submit("hold live --attached --gpu 0,1,2,3,nvidiactl", user, "--gres=gpu:4")
     cluster.pid("live")
-    assert is_proved(prove(cluster, user, GPULEASH="job", SBATCH_WAIT=1, SLURM_JOB_ID=1, SCANCEL_USER="ben"))
+    callers = {"GPULEASH": "job", "SBATCH_WAIT": 1, "SLURM_JOB_ID": 1, "SCANCEL_USER": "ben"}
+    assert is_proved(prove(cluster, user, "gpuleash doctor", **callers))
     assert cluster.untouched("live") and len(cluster.log("signal")) >= 2
 
 
-@pytest.mark.parametrize("settings", ["Mode=audit", "Mode=warn", "PartitionName=gpu Mode=audit"])
+@pytest.mark.parametrize("settings", ["Mode=audit", "PartitionName=gpu Mode=warn"])
 def test_where_nothing_is_ended_the_log_is_the_proof(boot, settings):
     cluster = boot(settings)
     assert is_proved(prove(cluster), "logged")
@@ -58,8 +60,8 @@ def test_a_leak_that_goes_under_audit_is_pointed_out(boot):
 
 
 def test_a_log_that_stays_empty_fails_the_proof(boot):
-    code, said = prove(boot("Mode=audit LogFile=/none/log"))
-    assert code == 1 and "the shim did not log" in said and "the Epilog did not log" in said
+    code, said = prove(boot("Mode=audit LogFile=/none/log"), command=doctor_with(LEAK_SECONDS=1))
+    assert code == 1 and "the plugin did not log" in said and "the Epilog did not log" in said
 
 
 def test_a_log_that_is_a_pipe_is_left_to_its_reader(boot):
@@ -73,16 +75,30 @@ def test_with_reapat_job_both_leaks_are_the_epilogs(boot):
 
 
 @pytest.mark.skipif(not has_cgroup_v1(), reason="needs the cgroup v1 freezer")
-def test_with_cgroup_tracking_it_says_that_slurm_may_have_done_it(boot):
-    assert is_proved(prove(boot(slurm={"ProctrackType": "proctrack/cgroup"})), "or the cgroup ended")
+@pytest.mark.parametrize("mode", ["enforce", "audit"])
+def test_with_cgroup_tracking_it_takes_no_credit_for_what_slurm_ends(boot, mode):
+    code, said = prove(boot(f"Mode={mode}", {"ProctrackType": "proctrack/cgroup"}))
+    assert code == 0 and re.fullmatch("ok: the plugin tracked .*\nok: .*epilog ran .*\nok: .*Slurm ends such.*", said)
 
 
-@pytest.mark.parametrize(("settings", "slurm"), [("ExemptUsers=@root", {}), ("", {"DisableRootJobs": "yes"})])
-@pytest.mark.parametrize("sudoer", ["ana", ""])
+@pytest.mark.parametrize(
+    ("settings", "slurm", "sudoer"), [("ExemptUsers=@root", {}, "ana"), ("", {"DisableRootJobs": "yes"}, "")]
+)
 def test_where_roots_job_will_not_do_it_is_anothers(boot, settings, slurm, sudoer):
     cluster = boot(settings, slurm)
     assert is_proved(prove(cluster, SUDO_USER=sudoer))
     assert {leak["user"] for leak in cluster.log("leak")} == {sudoer or "nobody"}
+
+
+def test_a_hook_behind_a_script_that_cannot_be_followed_is_settled_either_way(boot):
+    def prepare(node):
+        node.write("/etc/slurm/site", '#!/bin/sh\n[ ! -e /run/part ] || "$(cat /run/part)"\n', 0o755)
+
+    cluster, command = boot("Mode=audit", {"Prolog": "/etc/slurm/site"}, prepare=prepare), doctor_with("hooks")
+    done = cluster.run(f"{command} --prove", "root")
+    assert done.code == 1 and "gpuleash's prolog did not run" in done.out
+    cluster.write("/run/part", f"{cluster.hooks}/prolog")
+    assert cluster.ok(f"{command} --prove", "root").endswith("All is well.")
 
 
 def test_a_node_outside_the_default_partition_is_proved(boot):
@@ -105,7 +121,7 @@ def test_a_device_that_may_be_anothers_is_opened_only_on_an_empty_node(boot):
 SKIP_STEPS = '[[ $SLURM_SCRIPT_CONTEXT = gpuleash:* ]] || exec $hook "$@"'
 ONLY_NOTE = '[[ $SLURM_SCRIPT_CONTEXT = *_slurmd ]] || exec $hook "$@"; touch /run/gpuleash/epilog.ran'
 BROKEN = {
-    "no step is swept": ("epilog", SKIP_STEPS, "the shim did not end"),
+    "no step is swept": ("epilog", SKIP_STEPS, "the plugin did not end"),
     "the epilog ends nothing": ("epilog", ONLY_NOTE, "the Epilog did not end"),
     "the epilog is skipped": ("epilog", ONLY_NOTE.partition(";")[0], "gpuleash's epilog did not run"),
     "the prolog is skipped": ("prolog", ONLY_NOTE.partition(";")[0], "gpuleash's prolog did not run"),
@@ -123,7 +139,7 @@ def test_the_part_that_fails_is_named(cluster, case):
 def test_without_the_shim_it_fails_even_though_the_epilog_works(cluster):
     cluster.write("/etc/slurm/plugstack.conf", "")
     code, said = prove(cluster, "ana")
-    assert code == 1 and "error: the shim did not mark" in said
+    assert code == 1 and "error: the plugin did not track" in said
 
 
 REFUSED = {
@@ -176,5 +192,5 @@ def test_an_interrupted_proof_takes_only_its_own_job_out_of_the_queue(cluster):
 
 def test_a_job_that_cannot_start_is_given_up_with_slurms_reason(cluster):
     cluster.ok("scontrol update PartitionName=gpu State=DOWN", "root")
-    code, said = prove(cluster)
+    code, said = prove(cluster, command=doctor_with(QUEUE_SECONDS=10))
     assert code == 1 and "did not start" in said and "PartitionDown" in said

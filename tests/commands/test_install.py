@@ -1,10 +1,14 @@
 import json
-import shlex
+import re
 
 import pytest
 
-from gpuleash.cli.install import elf
+from gpuleash.cli.install import command, elf
+from gpuleash.cli.outcome import Refusal
+from lab import cache
+from lab.checkup import doctor_with
 from lab.cluster import slurm_release
+from lab.product import call
 from lab.waiting import until
 
 INSTALL, UNINSTALL = "gpuleash install --prefix /run/p", "gpuleash uninstall --prefix /run/p"
@@ -19,9 +23,17 @@ def quick(product):
     return f"{INSTALL} --shim {product.prefix}/lib/gpuleash/spank_gpuleash.so"
 
 
+@pytest.fixture(scope="session")
+def copied(product):
+    """Puts what an install would write in /run/p, for the tests that only start from there."""
+    stage, shim = product.directory / "stage", product.prefix / "lib/gpuleash/spank_gpuleash.so"
+    cache.build_once(stage, lambda: call(product.command, *INSTALL.split()[1:], "--shim", shim, "--destdir", stage))
+    return f"cp -a {stage}/run/p /run"
+
+
 @pytest.fixture
-def installed(boot, quick):
-    return boot(prefix="/run/p", prepare=lambda node: node.ok(quick, "root"))
+def installed(boot, copied):
+    return boot(prefix="/run/p", prepare=lambda node: node.ok(copied, "root"))
 
 
 def upgrade(node, command, release):
@@ -81,11 +93,11 @@ def test_modes_do_not_depend_on_the_umask(node, quick, umask):
     assert set(node.ok("find /run/p -printf '%y%m\\n'").split()) == {"d755", "f644", "f755"}
 
 
-def test_installing_again_touches_nothing_but_mends_what_is_wrong(node):
+def test_installing_again_touches_nothing_but_mends_what_is_wrong(node, quick):
     before = node.ok(f"{INSTALL} >/dev/null; {LISTING}", "root")
     assert "Nothing changed" in node.ok(INSTALL, "root")
     assert node.ok(LISTING) == before
-    node.ok(f"chown ana /run/p/libexec/gpuleash/prolog; chmod 644 /run/p/libexec/gpuleash/epilog; {INSTALL}", "root")
+    node.ok(f"chown ana /run/p/libexec/gpuleash/prolog; chmod 644 /run/p/libexec/gpuleash/epilog; {quick}", "root")
     assert set(node.ok("stat -c %U%a /run/p/libexec/gpuleash/*").split()) == {"root755"}
 
 
@@ -96,9 +108,38 @@ def test_several_nodes_can_install_to_a_shared_prefix_at_once(node, quick):
 
 
 @pytest.mark.parametrize("prefix", ["", "/run/a b", "/run/a#b", "/run/a*", "/run/a\nb", "/run/it's"])
-def test_a_prefix_that_slurm_could_not_name_is_refused(node, prefix):
-    done = node.run(f"gpuleash install --prefix {shlex.quote(prefix)}", "root")
-    assert done.code == 2 and not node.ok("find /run -maxdepth 1 -name 'a*' -o -name 'it*'")
+def test_a_prefix_that_slurm_could_not_name_is_refused(prefix):
+    with pytest.raises(Refusal) as refusal:
+        command.checked_prefix(prefix)
+    assert refusal.value.code == 2
+
+
+def test_a_bad_prefix_or_mode_exits_2_and_writes_nothing(node):
+    for option in ("--prefix '/run/p q'", "--mode audti"):
+        assert node.run(f"{INSTALL} {option}", "root").code == 2
+    assert not node.ok("find /run -maxdepth 1 -name 'p*'")
+
+
+def test_with_no_settings_file_it_says_first_that_it_will_enforce_and_how_to_audit(node, quick):
+    said = node.ok(quick, "root")
+    assert said.startswith("There is no settings file, so gpuleash will ENFORCE") and not node.exists("/run/p/etc")
+    assert "above pyxis" in said and "last line" not in said
+    advice = re.search(r"^    sudo (.* --mode audit)$", said.partition("Prolog=")[0], re.MULTILINE)[1]
+    assert node.ok(advice, "root").startswith("Mode is audit, so gpuleash ends nothing")
+    assert node.read("/run/p/etc/gpuleash.conf") == "Mode=audit\nScope=gpu\n"
+
+
+def test_an_audit_needs_nothing_in_etc_slurm_and_outlasts_an_install_and_an_uninstall(installed, quick):
+    """A pod mounts its own /etc/slurm."""
+    done = installed.run(f"{quick} --mode audit", "root")
+    assert done.code == 0 and "--mode has no effect, because /etc/slurm/gpuleash.conf is read" in done.err
+    stamp = installed.ok("stat -c '%i %z' /run/p/etc/gpuleash.conf")
+    assert installed.ok(f"rm /etc/slurm/gpuleash.conf; {quick}", "root").startswith("Mode is audit")
+    installed.complete("srun hold left")
+    until(lambda: installed.log("leak"), "the leak to be logged")
+    assert installed.untouched("left") and not installed.log("signal")
+    assert "The settings in /run/p/etc/gpuleash.conf stay" in installed.ok(UNINSTALL, "root")
+    assert installed.ok("stat -c '%i %z' /run/p/etc/gpuleash.conf") == stamp
 
 
 def test_an_odd_prefix_reaps_and_passes_doctor(boot):
@@ -108,7 +149,7 @@ def test_an_odd_prefix_reaps_and_passes_doctor(boot):
     )
     cluster.ok("srun hold left")
     cluster.wait_dead(cluster.pid("left"))
-    cluster.ok("gpuleash doctor", "root")
+    cluster.ok(doctor_with("installation", "hooks", "shim"), "root")
 
 
 def test_destdir_gets_every_file_and_none_names_it(node, quick):
@@ -126,11 +167,6 @@ def test_a_warning_of_the_compilers_stops_only_the_tests_build(node):
     assert done.code == 1 and "unused-function" in done.err and "unused-parameter" in done.err
 
 
-def test_the_advice_puts_the_shim_above_pyxis(node, quick):
-    said = node.ok(quick, "root")
-    assert "above pyxis" in said and "last line" not in said
-
-
 def test_no_damage_to_a_shim_gets_past_its_reader(product):
     image, (year, month) = (product.prefix / "lib/gpuleash/spank_gpuleash.so").read_bytes(), slurm_release()
     assert elf.plugin_release(image) == f"{year}.{month:02}"
@@ -146,7 +182,7 @@ def test_headers_of_another_release_get_a_warning(node):
         "root",
     )
     done = node.run(f"{INSTALL} --slurm-include /run", "root")
-    assert done.code == 0 and "the shim is for Slurm 21.08" in done.err
+    assert done.code == 0 and "the plugin is for Slurm 21.08" in done.err
 
 
 def test_an_upgrade_under_a_running_job_harms_nothing_and_still_reaps(installed):
@@ -164,8 +200,8 @@ def test_an_upgrade_under_a_running_job_harms_nothing_and_still_reaps(installed)
     assert len(installed.ok("ls /run/p/lib/gpuleash/*/epilog.py").split()) == 2
 
 
-def test_an_upgrade_removes_a_page_that_is_no_more_and_keeps_the_sites(node, quick):
-    node.ok(quick, "root")
+def test_an_upgrade_removes_a_page_that_is_no_more_and_keeps_the_sites(node, copied, quick):
+    node.ok(copied, "root")
     manifest = json.loads(node.read("/run/p/share/gpuleash/manifest.json"))
     manifest["files"] += ["share/man/man1/gpuleash-old.1", "../gpuleash", "bin/other"]
     node.write("/run/p/share/gpuleash/manifest.json", json.dumps(manifest))
@@ -200,15 +236,32 @@ def test_uninstall_under_a_running_job_leaves_slurm_working_and_a_second_leaves_
     assert "not installed" in installed.ok(UNINSTALL, "root")
 
 
-def test_a_script_that_a_site_script_or_a_link_leads_to_stays(boot, quick):
+def test_a_script_that_a_site_script_or_a_link_leads_to_stays(boot, copied):
     def prepare(node):
-        node.ok(f"{quick}; mkdir /etc/slurm/p.d; ln -s /run/p/libexec/gpuleash/prolog /etc/slurm/p.d/50", "root")
+        node.ok(f"{copied}; mkdir /etc/slurm/p.d; ln -s /run/p/libexec/gpuleash/prolog /etc/slurm/p.d/50", "root")
         node.write("/etc/slurm/site", "#!/bin/sh\nexec $(echo /run/p)/libexec/gpuleash/epilog\n", 0o755)
 
     cluster = boot(prefix="/run/p", prepare=prepare, slurm={"Prolog": "/etc/slurm/p.d/*", "Epilog": "/etc/slurm/site"})
     cluster.ok(UNINSTALL, "root")
     cluster.run_empty_job()
     cluster.wait_state("idle")
+
+
+@pytest.mark.parametrize(("parts", "has_run"), [("e.d", False), ("../../run/parts", True)])
+def test_a_script_that_a_dispatcher_finds_as_it_runs_stays(boot, copied, parts, has_run):
+    def prepare(node):
+        node.ok(f"{copied}; cd /etc/slurm; mkdir {parts}; ln -s /run/p/libexec/gpuleash/epilog {parts}/50", "root")
+        node.write("/etc/slurm/site", f'#!/bin/sh -e\nfor part in $(dirname $0)/{parts}/*; do "$part"; done\n', 0o755)
+
+    cluster = boot(prefix="/run/p", prepare=prepare, slurm={"Prolog": None, "Epilog": "/etc/slurm/site"})
+    if has_run:
+        cluster.run_empty_job()
+    cluster.ok(UNINSTALL, "root")
+    assert cluster.ok("ls /run/p/libexec/gpuleash") == "epilog"
+    cluster.run_empty_job()
+    cluster.wait_state("idle")
+    cluster.ok(f"rm /etc/slurm/{parts}/50; {UNINSTALL}", "root")
+    assert cluster.ok(FILES) == ""
 
 
 def test_with_the_controller_silent_the_scripts_stay(installed):
@@ -231,9 +284,9 @@ def test_uninstall_of_another_prefix_names_the_one_in_use(installed):
 
 
 @pytest.mark.parametrize("installed_too", [False, True])
-def test_uninstall_follows_no_link_into_another_prefix(node, quick, installed_too):
+def test_uninstall_follows_no_link_into_another_prefix(node, copied, quick, installed_too):
     """As /lib leads into /usr."""
-    node.ok(f"{quick}; mkdir /run/q; ln -s ../p/lib /run/q/lib", "root")
+    node.ok(f"{copied}; mkdir /run/q; ln -s ../p/lib /run/q/lib", "root")
     if installed_too:
         node.ok(f"{quick} --prefix /run/q", "root")
     before = node.ok(FILES)
@@ -242,9 +295,9 @@ def test_uninstall_follows_no_link_into_another_prefix(node, quick, installed_to
 
 
 @pytest.mark.parametrize("manifest", ["true", "rm $M", "echo '{\"files\": 3' >$M"])
-def test_uninstall_takes_all_of_its_own_and_nothing_else(node, quick, manifest):
+def test_uninstall_takes_all_of_its_own_and_nothing_else(node, copied, manifest):
     node.write("/run/p/share/man/man1/other.1", "")
-    node.ok(f"{quick}; {manifest}", "root", M="/run/p/share/gpuleash/manifest.json")
+    node.ok(f"{copied}; {manifest}", "root", M="/run/p/share/gpuleash/manifest.json")
     done = node.run(UNINSTALL)
     assert done.code == 1 and "Run it as root" in done.err
     node.ok(UNINSTALL, "root")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import glob
 import os
 import shutil
 from pathlib import Path
@@ -16,7 +17,7 @@ from pathlib import Path
 from gpuleash.cli.install import files, layout, wiring
 from gpuleash.cli.install.site import Plugin, Site
 from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
-from gpuleash.node import programs
+from gpuleash.node import programs, records
 
 EXAMPLES = """\
   sudo gpuleash uninstall
@@ -53,18 +54,20 @@ def main(args: argparse.Namespace) -> int:
     listings = _listings(site, prefix) if layout.SHIM in owned else []
     for line in (plugin.line for plugin in listings if plugin.required):
         raise Refusal(
-            f"{line.path}, line {line.number} lists the shim as required, so Slurm would stop without it. "
+            f"{line.path}, line {line.number} lists the plugin as required, so Slurm would stop without it. "
             "Take that line out first. Nothing was removed"
         )
     used = _still_used(site, prefix, sorted(name for name in owned if name.parent == layout.HOOKS))
     try:
         _remove(prefix, owned, used)
     except OSError as error:
-        advice = ". Run it as root" * isinstance(error, PermissionError)
+        advice = ". Run it as root" if isinstance(error, PermissionError) else ""
         raise Refusal(f"cannot remove {error.filename}: {error.strerror}{advice}") from None
     print(f"Removed gpuleash from {prefix}. An include line for it in plugstack.conf is harmless, and can go.")
+    if os.path.lexists(prefix / layout.SETTINGS):
+        print(f"The settings in {prefix / layout.SETTINGS} stay, and will hold for the next install.")
     for line in (plugin.line for plugin in listings):
-        print(f"{line.path}, line {line.number} still lists the shim. Take it out, or srun will complain.")
+        print(f"{line.path}, line {line.number} still lists the plugin. Take it out, or srun will complain.")
     for name in used:
         print(f"{prefix / name} now does nothing. Slurm's {wiring.KEYS[name.name]} may still lead to it.")
     if used:
@@ -86,7 +89,7 @@ def _remove(prefix: Path, owned: set[Path], used: list[Path]) -> None:
 
 
 def _listings(site: Site, prefix: Path) -> list[Plugin]:
-    """The site's own lines for this shim."""
+    """The site's own lines for this plugin."""
     real = os.path.realpath
     with contextlib.suppress(OSError):
         shims = [plugin for plugin in site.shims if real(plugin.path) == real(prefix / layout.SHIM)]
@@ -111,4 +114,16 @@ def _still_used(site: Site, prefix: Path, scripts: list[Path]) -> list[Path]:
     others = [found for found in wiring.scripts_reached(patterns) if not any(map(found.is_relative_to, own))]
     # A site's script may build the path in a way that cannot be followed. Another installation's does not.
     mentioned = any("gpuleash" in wiring.script_text(found) for found in others if found.parent.name != "gpuleash")
-    return [name for name in scripts if mentioned or wiring.reaches(patterns, prefix / name)]
+    if mentioned:
+        return scripts
+    # A dispatcher finds its parts as it runs, usually in a directory such as epilog.d beside itself.
+    patterns += [f"{glob.escape(str(found.parent))}/*.d/*" for found in others if wiring.script_text(found)]
+    return [name for name in scripts if wiring.reaches(patterns, prefix / name) or _ran_unseen(site, prefix / name)]
+
+
+def _ran_unseen(site: Site, script: Path) -> bool:
+    """Whether it has run since the site's own scripts last changed. Once it does nothing, that no longer shows."""
+    callers = wiring.sites_own(site.patterns(script.name))
+    if not callers or not site.conf or script.read_bytes() == STAND_IN:
+        return False
+    return (records.last_run(script.name) or 0) > max(os.lstat(path).st_ctime for path in (*callers, site.conf))

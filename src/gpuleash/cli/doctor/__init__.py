@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpuleash.report import tables
 
 OK, WARNING, ERROR = "ok", "warning", "error"
+PROVE = "run `gpuleash doctor --prove`"
 RECONFIGURE = "then run `scontrol reconfigure`"
 
 

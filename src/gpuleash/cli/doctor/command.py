@@ -1,12 +1,14 @@
 """Check the installation, and say how to fix what is wrong.
 
-It finds the installation from Slurm's files, and follows their Include lines and the site's own scripts.
+It finds the installation from Slurm's files, and follows their Include lines and the paths in the site's scripts.
+Where it cannot follow a script, it says "not sure", and --prove settles it.
 It takes slurm.conf from SLURM_CONF, from the running slurmd, or from the usual places, a configless node's too.
 Run it on a compute node, after each upgrade of Slurm. Without --prove it changes nothing.
 
---prove submits a small job to this node, which leaks one GPU holder from a step and one from its script. The shim
-has to end the first and the Epilog the second. Under Mode=audit or warn they have to log them. It leaves no job,
-process or file behind. SBATCH_PARTITION, SBATCH_ACCOUNT, SBATCH_QOS, SBATCH_RESERVATION and SBATCH_GRES apply.
+--prove submits a small job to this node, which leaks one GPU holder from a step and one from its script. The plugin
+has to end the first and the Epilog the second. Under Mode=audit or warn they have to log them. With proctrack/cgroup
+Slurm ends both, so it shows only that the plugin, the Prolog and the Epilog run. It leaves no job, process or file
+behind. SBATCH_PARTITION, SBATCH_ACCOUNT, SBATCH_QOS, SBATCH_RESERVATION and SBATCH_GRES apply.
 """
 
 from __future__ import annotations
@@ -55,10 +57,12 @@ def main(args: argparse.Namespace) -> int:
     else:
         width = max(map(len, by_check))
         for check, (level, message, fix) in found:
-            tables.say(Styled(f"{level:7}", STYLES[level]), f"  {check:{width}}  {message}")
+            label = "plugin" if check == rounds.PLUGIN else check
+            tables.say(Styled(f"{level:7}", STYLES[level]), f"  {label:{width}}  {message}")
             if fix:
                 tables.say(" " * (width + 11), Styled("fix:", "bold"), f" {fix}")
-        counted = [f"{n} {word}{'s' * (n != 1)}" for n, word in ((errors, "error"), (warnings, "warning")) if n]
+        totals = {"error": errors, "warning": warnings}
+        counted = [f"{n} {word}" if n == 1 else f"{n} {word}s" for word, n in totals.items() if n]
         print(f"\n{', '.join(counted) or 'All is well'}.")
     if any(finding.level == checkup.ERROR for finding in by_check[rounds.SETTINGS]):
         return BAD_INPUT

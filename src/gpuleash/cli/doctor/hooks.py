@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
 from pathlib import Path
 
-from gpuleash.cli.doctor import RECONFIGURE, Findings, error, ok, runs, tighten, warning
+from gpuleash.cli.doctor import PROVE, RECONFIGURE, Findings, error, ok, runs, schedule, tighten, warning
 from gpuleash.cli.doctor.patient import SEVERAL_LINES_FROM, Patient
 from gpuleash.cli.install import layout, wiring
 from gpuleash.node import programs, slurmconf, trust
+
+LINK_NAME = "zz-gpuleash"  # Slurm runs a glob's matches in reverse order, so this one comes first.
 
 
 def slurm(patient: Patient) -> Findings:
@@ -25,14 +28,25 @@ def slurm(patient: Patient) -> Findings:
     kind = patient.value("ProctrackType", "proctrack/cgroup")
     yield ok(f"Slurm {patient.slurm_release or 'of an unknown release'}, with {patient.conf}")
     if kind.endswith("linuxproc"):
-        yield ok(f"ProctrackType is {kind}, whose leftovers gpuleash ends")
-    elif kind.endswith("cgroup"):
-        yield ok(f"ProctrackType is {kind}, so Slurm itself ends what a step leaves. gpuleash is only a backstop")
+        yield ok(f"ProctrackType is {kind}, under which processes can outlive their jobs. gpuleash finds those")
+    elif patient.has_cgroups:
+        yield from _gains_beside_cgroups(patient)
     else:
         yield warning(
             f"ProctrackType is {kind}, which gpuleash is not made for",
             "set ProctrackType=proctrack/cgroup if you can, or else proctrack/linuxproc, and restart the daemons",
         )
+
+
+def _gains_beside_cgroups(patient: Patient) -> Findings:
+    yield ok("ProctrackType is proctrack/cgroup, so Slurm itself ends what a step leaves, even with GPULEASH=job")
+    yield ok(
+        "beside cgroups, gpuleash can free the GPU of a dead rank while its step runs, end GPU holders that came "
+        "over ssh and that pam_slurm_adopt did not catch, and prove that GPU memory was released"
+    )
+    chosen = patient.settings
+    if chosen and (chosen.reap_at != "rank" or chosen.unowned == "report"):
+        yield ok(f"for dead ranks and ssh, put the two lines ReapAt=rank and Unowned=adopt in {patient.settings_path}")
 
 
 def hooks(patient: Patient) -> Findings:
@@ -63,7 +77,7 @@ def in_force(patient: Patient) -> Findings:
         ]
     except programs.ProgramError as failure:
         yield warning(
-            f"the controller cannot be asked, so what the node cannot settle is spared: {failure}",
+            f"the controller cannot be asked, so processes of jobs that may still run are left alone: {failure}",
             "check that `scontrol show config` works on this node",
         )
         return
@@ -114,20 +128,31 @@ def _wired(patient: Patient, script: str) -> Findings:
             f"{key} is set more than once, and before Slurm {SEVERAL_LINES_FROM} only the last line counts",
             f"keep the last line alone, and call {path} from {patterns[0]}",
         )
+    elif runs.has_run_through_site_script(patient, script):
+        yield ok(f"{key}={patterns[-1]} has run {path}")
+    elif runs.site_scripts(patient, script):
+        yield warning(
+            f"not sure whether {key}={patterns[-1]} runs {path}",
+            f"{PROVE}. If that finds that it does not, {_way_in(patient, script)}",
+        )
     elif _reaching(patient, patterns, other):
         yield error(f"{key} leads to gpuleash's {other}, not to its {script}", f"use {path} there, {RECONFIGURE}")
-    elif caller := next((found for found, text in calls.items() if _may_call(text, script)), None):
-        yield warning(
-            f"{caller} speaks of gpuleash, but doctor cannot follow it to {path}",
-            "check that it runs that script, or name the script there by its whole path",
-        )
     else:
-        add = f"add {key}={path} to {patient.conf}, {RECONFIGURE}"
-        if patterns and glob.has_magic(patterns[-1]):
-            add = f"ln -s {path} {re.sub(r'[*?]+', 'gpuleash', patterns[-1])}"
-        elif sites and (patient.slurm_release or "") < SEVERAL_LINES_FROM:
-            add = f"call {path} from {patterns[-1]}"
-        yield error(f"{key} does not lead to {path}", add)
+        yield error(f"{key} does not lead to {path}", _way_in(patient, script))
+
+
+def _way_in(patient: Patient, script: str) -> str:
+    """The manual's way to add the script to what the site has."""
+    key, patterns, path = wiring.KEYS[script], patient.patterns_used(script), patient.hook(script)
+    for directory, names in map(os.path.split, patterns):
+        link = names.replace("*", LINK_NAME, 1)
+        if "*" in names and fnmatch.fnmatch(link, names) and not glob.has_magic(directory + link):
+            return f"ln -s {path} {directory}/{link}"
+    if not patterns:
+        return f"add {key}={path} to {patient.conf}, {RECONFIGURE}"
+    if (patient.slurm_release or "") >= SEVERAL_LINES_FROM:
+        return f"add {key}={path} to {patient.conf}, above the site's own, {RECONFIGURE}"
+    return f"call {path} at the start of {patterns[-1]}"
 
 
 def _displaced(patient: Patient, script: str) -> Findings:
@@ -137,13 +162,15 @@ def _displaced(patient: Patient, script: str) -> Findings:
         return
     running = wiring.scripts_reached(used)
     for pattern in patient.patterns(script):
-        if any(Path(os.path.realpath(path)) not in running for path in glob.glob(pattern)):
-            yield error(
-                f"the site's {key}={pattern} no longer runs: Slurm heeds only the last {key} line, {used[-1]}",
-                f"keep one {key} line, for a script that calls {pattern} and {patient.hook(script)}, {RECONFIGURE}",
-            )
-
-
-def _may_call(text: str, script: str) -> bool:
-    """Whether a script puts a path to gpuleash together at run time."""
-    return "gpuleash" in text and bool(re.search(rf"[$`][^\n]*(/{script}\b|gpuleash)|gpuleash/\$", text))
+        if all(Path(os.path.realpath(path)) in running for path in glob.glob(pattern)):
+            continue
+        cause = f"Slurm heeds only the last {key} line, {used[-1]}"
+        if runs.site_scripts(patient, script):
+            fix = f"see that {used[-1]} calls it, and take its own line out"
+            yield warning(f"not sure whether the site's {key}={pattern} still runs: {cause}", fix)
+            continue
+        instead = f"call {patient.hook(script)} at the start of {pattern}"
+        if script == "health":
+            instead = schedule.beside_another_program()
+        fix = f"take gpuleash's {key} line out, {RECONFIGURE}. Instead, {instead}"
+        yield error(f"the site's {key}={pattern} no longer runs: {cause}", fix)

@@ -36,7 +36,9 @@ def installation(patient: Patient) -> Findings:
     if not _weak_points(patient):  # Otherwise doctor would run a user's code as root.
         yield from _hooks_start(patient)
     if not patient.hooks_are_current:
-        yield warning(f"the hooks' copy of gpuleash {manifest.release} is not this command's {__version__}", again)
+        yield warning(
+            f"the hooks' copy of gpuleash, {manifest.release}, differs from this command's, {__version__}", again
+        )
     for module, (package, loss) in LIBRARIES.items():
         if not importlib.machinery.PathFinder.find_spec(module, manifest.dependencies):
             yield warning(f"the hooks cannot import {module}, so {loss}", f"install {package} as root, then {again}")
@@ -51,14 +53,14 @@ def ownership(patient: Patient) -> Findings:
         if not stat.S_ISDIR((info := path.lstat()).st_mode) or info.st_uid != 0 or info.st_mode & 0o022:
             cause = f"{path} is not a directory that only root can write"
             fix = f"chown -R root {root} && chmod -R go-w {root}"
-            yield error(f"the records are ignored, so marked leftovers stay: {cause}", fix)
+            yield error(f"the records of steps are ignored, so their leftovers stay: {cause}", fix)
             return
     place = records.ROOT if root.is_dir() else str(root.parent)
     if os.statvfs(place).f_flag & os.ST_RDONLY:
-        yield error(f"{root} is read-only, so no task is marked", "mount a writable tmpfs there")
+        yield error(f"{root} is read-only, so steps cannot be tracked", "mount a writable tmpfs there")
     elif is_full(place):
         fix = f"make room. `df {place}` and `df -i {place}` show what has run out"
-        yield error(f"the filesystem of {root} is full, so no task is marked", fix)
+        yield error(f"the filesystem of {root} is full, so steps cannot be tracked", fix)
     elif patient.manifest and not weak_points:
         yield ok("no user can write the hooks, their code or the records")
 
@@ -67,9 +69,16 @@ def _weak_points(patient: Patient) -> list[str]:
     if not (manifest := patient.manifest):
         return []
     paths = [patient.prefix / name for name in (*NEEDED, layout.MANIFEST)]
-    paths += [*(patient.prefix / manifest.code).rglob("*"), Path(manifest.python), *map(Path, manifest.dependencies)]
+    code = patient.prefix / manifest.code
+    paths += [code, *filter(_may_be_weak, code.rglob("*")), Path(manifest.python), *map(Path, manifest.dependencies)]
     found = sorted({Path(weak) for path in paths if (weak := trust.weak_point(str(path)))})
     return [str(weak) for weak in found if not set(weak.parents) & set(found)]
+
+
+def _may_be_weak(path: Path) -> bool:
+    """Whether it is worth a closer look. A symlink is, and an ACL that lets anyone write shows in the group's bit."""
+    info = path.lstat()
+    return info.st_uid != 0 or bool(info.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def _hooks_start(patient: Patient) -> Findings:

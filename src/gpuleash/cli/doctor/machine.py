@@ -1,4 +1,4 @@
-"""What the node lets the shim and the hooks do."""
+"""What the node lets the plugin and the hooks do."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from gpuleash import settings
 from gpuleash.cli.doctor import Findings, decoy, error, ok, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node import nvml as library
-from gpuleash.node import proc, settings_file
+from gpuleash.node import proc
 from gpuleash.node.slurm import Controller, ControllerError
 
 NVML_SECONDS = 10.0
 DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dxg")
 LIMITS = ("/etc/security/limits.conf", "/etc/security/limits.d/*.conf")
 BITS = {"DAC_OVERRIDE": 1, "KILL": 5, "SETGID": 6, "SETUID": 7, "SYS_PTRACE": 19, "SYS_RESOURCE": 24}
+UNTRACKED = "so steps cannot be tracked: gpuleash tracks them by that limit"
 GRANT = "grant it in slurmd's unit (CapabilityBoundingSet=) or to its container (--cap-add {})"
 
 
@@ -30,17 +31,17 @@ def limits(patient: Patient) -> Findings:
         with open(path, errors="replace") as file:
             for number, line in enumerate(file, 1):
                 if line.partition("#")[0].lower().split()[2:3] == ["locks"]:
-                    effect = "Through su, sudo or UsePAM it can erase a task's mark or leave no room for one"
+                    effect = "gpuleash tracks a step's processes by that limit, and su, sudo or UsePAM would reset it"
                     fix = "remove the line. Linux does not enforce that limit"
                     findings.append(warning(f"{path}, line {number} sets `locks`. {effect}", fix))
     hard = re.search(rb"Max file locks +\S+ +(\d+)", proc.read(f"/proc/{patient.slurmd}/limits") or b"")
     if patient.slurmd and hard and "SYS_RESOURCE" in _lacking(patient.slurmd):
-        message = f"slurmd has a hard limit of {int(hard[1])} file locks and cannot raise it, so no task is marked"
+        message = f"slurmd has a hard limit of {int(hard[1])} file locks and cannot raise it, {UNTRACKED}"
         findings.append(error(message, "start slurmd with LimitLOCKS=infinity, or `ulimit -Hx unlimited`"))
     if not _kernel_keeps_mark():
-        message = "the limit on file locks cannot be set or read back here, as under gVisor, so no task is marked"
+        message = f"the limit on file locks cannot be set or read back here, as under gVisor, {UNTRACKED}"
         findings.append(error(message, "run slurmd on the host's kernel, and let it call setrlimit"))
-    yield from findings or [ok("no limit on file locks is in the mark's way")]
+    yield from findings or [ok("nothing else sets the limit on file locks, by which gpuleash tracks steps")]
 
 
 def _kernel_keeps_mark() -> bool:
@@ -63,12 +64,13 @@ def devices(patient: Patient) -> Findings:
     if not (chosen := patient.settings):
         return
     if found := known_devices(chosen):
-        yield ok(f"GPU devices: {', '.join(found[:3])}" + f" and {len(found) - 3} more" * (len(found) > 3))
+        more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+        yield ok(f"GPU devices: {', '.join(found[:3])}{more}")
     else:
         yield warning(
             f"no device is named {', '.join((*DEVICES, *chosen.devices))}, so no process counts as holding a GPU",
             "load the driver, pass the devices into the container, "
-            f"or name them with Devices= in {settings_file.path()}",
+            f"or name them with Devices= in {patient.settings_path}",
         )
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gpuleash import settings
-from gpuleash.cli.install import layout, shim
+from gpuleash.cli.install import layout, runtime, shim
 from gpuleash.cli.install.site import Site
 from gpuleash.node import proc, programs, records, settings_file
 
@@ -48,9 +48,10 @@ class Patient(Site):
         """Whether their copy of the package is this command's."""
         if not self.manifest:
             return False
-        copy = self.prefix / self.manifest.code / "gpuleash"
-        pairs = ((path, copy / path.relative_to(layout.PACKAGE)) for path in layout.PACKAGE.rglob("*.py"))
-        return all(other.is_file() and one.read_bytes() == other.read_bytes() for one, other in pairs)
+        copy = self.prefix / self.manifest.code
+        return all(
+            (copy / name).is_file() and (copy / name).read_bytes() == data for name, data in runtime.sources().items()
+        )
 
     @property
     def install_command(self) -> str:
@@ -100,8 +101,18 @@ class Patient(Site):
             return self.seconds("KillWait", DEFAULT_KILL_WAIT)
         return DEFAULT_KILL_WAIT
 
+    @property
+    def has_cgroups(self) -> bool:
+        """Whether Slurm itself ends all of a step. That is its default."""
+        return self.value("ProctrackType", "proctrack/cgroup").endswith("cgroup")
+
+    @cached_property
+    def settings_path(self) -> str:
+        """The file that this installation's hooks read."""
+        return settings_file.path(str(self.prefix))
+
     def load_settings(self) -> settings.Settings:
-        return settings_file.load(node=self.node, least_grace=self.kill_wait)
+        return settings_file.load(self.settings_path, node=self.node, least_grace=self.kill_wait)
 
     @cached_property
     def settings(self) -> settings.Settings | None:

@@ -1,4 +1,4 @@
-"""Whether Slurm loads the shim. It says next to nothing when an `optional` plugin fails."""
+"""Whether Slurm loads the plugin. It says next to nothing when an `optional` plugin fails."""
 
 from __future__ import annotations
 
@@ -14,35 +14,36 @@ from gpuleash.node import programs, trust
 SRUN_SECONDS = 8.0
 
 
-def shim(patient: Patient) -> Findings:
+def listed(patient: Patient) -> Findings:
     if not patient.conf:
         return
     include = f"include {patient.prefix / layout.PLUGSTACK}"
     if not patient.shims:
+        fix = f"add `{include}` as its first line"
         yield error(
-            f"{patient.plugstack} does not list the shim, so no task is marked and no step is swept",
-            f"add `{include}` as its first line" + f", and run {patient.install_command}" * (not patient.manifest),
+            f"{patient.plugstack} does not list the plugin, so nothing is cleaned up when a step ends",
+            fix if patient.manifest else f"{fix}, and run {patient.install_command}",
         )
         return
     first, *again = patient.shims
     for plugin in again:
-        yield error(f"{_place(plugin)} lists the shim a second time", f"keep only `{include}` in {patient.plugstack}")
+        yield error(f"{_place(plugin)} lists the plugin a second time", f"keep only `{include}` in {patient.plugstack}")
     if first.required:
         yield warning(
-            f"{_place(first)} lists the shim as required, so slurmd and srun will stop working at a Slurm upgrade",
+            f"{_place(first)} lists the plugin as required, so slurmd and srun will stop working at a Slurm upgrade",
             f"replace that line with `{include}`",
         )
     for plugin in patient.plugins[: patient.plugins.index(first)]:
         if "pyxis" in plugin.path.name:
             yield warning(
-                f"{_place(plugin)} lists pyxis before the shim. It removes a container before the shim can see what "
+                f"{_place(plugin)} lists pyxis before gpuleash. It removes a container before gpuleash can see what "
                 "holds a GPU there",
-                f"make `{include}` the first line of {patient.plugstack}, and list the shim nowhere else",
+                f"make `{include}` the first line of {patient.plugstack}, and list the plugin nowhere else",
             )
     hooks = next((word[6:] for word in first.arguments if word.startswith("hooks=/")), None)
     if not hooks or not os.path.isfile(f"{hooks}/epilog"):
         yield error(
-            f"{_place(first)} has no hooks= that names gpuleash's scripts, so the shim sweeps nothing",
+            f"{_place(first)} has no hooks= that names gpuleash's scripts, so nothing is cleaned up when a step ends",
             f"replace that line with `{include}`, and run {patient.install_command}",
         )
     yield from _loadable(patient, first)
@@ -68,7 +69,7 @@ def _loadable(patient: Patient, plugin: Plugin) -> Findings:
     else:
         yield from _loaded_by_srun(patient, path, built)
         if closed := files.closed_to_users(Path(os.path.realpath(path))):
-            yield warning(f"users cannot enter {closed}, so their srun cannot load the shim", f"chmod o+x {closed}")
+            yield warning(f"users cannot enter {closed}, so their srun cannot load the plugin", f"chmod o+x {closed}")
 
 
 def _loaded_by_srun(patient: Patient, path: Path, built: str) -> Findings:
@@ -78,7 +79,7 @@ def _loaded_by_srun(patient: Patient, path: Path, built: str) -> Findings:
     except programs.ProgramError as failure:
         yield warning(
             f"{path} was built for Slurm {built}, but loading it could not be tried: {failure}",
-            "make `srun --help` work on this node. It lists --gpuleash if the shim loads",
+            "make `srun --help` work on this node. It lists --gpuleash if the plugin loads",
         )
         return
     if loaded:

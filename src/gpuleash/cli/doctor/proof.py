@@ -1,4 +1,4 @@
-"""`doctor --prove`: one job leaks twice. The shim has to end its step's leak, and the Epilog its script's."""
+"""`doctor --prove`: one job leaks twice. The plugin has to end its step's leak, and the Epilog its script's."""
 
 from __future__ import annotations
 
@@ -87,14 +87,13 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
     chosen = chosen.of_partition(job.job.partition)
     if chosen.mode == "off":
         raise Unproved(f"Mode=off for partition {job.job.partition}", "set another Mode, or SBATCH_PARTITION")
-    slurm_ends = patient.value("ProctrackType", "proctrack/cgroup").endswith("cgroup")
 
     def outcome(leak: int, who: str) -> Findings:
         what = f"the holder of {device} that {'the script' if leak == SCRIPTS_LEAK else 'a step'} of job {job.id} left"
         fix = f"see what {log.path} says of job {job.id}, and {OTHER_FINDINGS}"
-        if chosen.mode == "enforce" or slurm_ends:
+        if chosen.mode == "enforce":
             if until(lambda: not job.lives(leak), LEAK_SECONDS):
-                yield ok(f"{who}{' or the cgroup' * slurm_ends} ended {what}")
+                yield ok(f"{who} ended {what}")
             else:
                 yield error(f"{who} did not end {what}", fix)
         elif not log.is_file():
@@ -108,11 +107,13 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
     if (records.last_run("prolog") or 0) < submitted:
         yield error(f"gpuleash's prolog did not run for job {job.id}", runs.cure(patient, "prolog"))
     if not (marked := job.leak_from_step()):
-        yield error(f"the shim did not mark a step of job {job.id}", OTHER_FINDINGS)
+        yield error(f"the plugin did not track a step of job {job.id}", OTHER_FINDINGS)
+    elif patient.has_cgroups:
+        yield ok(f"the plugin tracked a step of job {job.id}")
     elif chosen.reap_at == "job":
-        yield ok(f"the shim marked a step of job {job.id}. With ReapAt=job, its leak is for the Epilog")
+        yield ok(f"the plugin tracked a step of job {job.id}. With ReapAt=job, its leak is for the Epilog")
     else:
-        yield from outcome(STEPS_LEAK, "the shim")
+        yield from outcome(STEPS_LEAK, "the plugin")
     if not job.lives(SCRIPTS_LEAK) or job.job.state != "RUNNING":
         raise Unproved(f"job {job.id} or its script's leak was ended too soon", f"see what {log.path} says, and retry")
     before = records.last_run("epilog")
@@ -121,11 +122,15 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         raise Unproved(f"job {job.id} is still {job.job.state}", "see what keeps the Epilog, in slurmd's log")
     if records.last_run("epilog") == before:
         yield error(f"gpuleash's epilog did not run for job {job.id}", runs.cure(patient, "epilog"))
+    elif patient.has_cgroups:
+        yield ok(f"gpuleash's epilog ran for job {job.id}")
+        yield ok("with proctrack/cgroup Slurm ends such leaks itself, so this does not show gpuleash ending one")
     elif marked:  # Without a mark, root's leak is nobody's.
         yield from outcome(SCRIPTS_LEAK, "the Epilog")
         if chosen.reap_at == "job":
             yield from outcome(STEPS_LEAK, "the Epilog")
-    if chosen.mode != "enforce" and not slurm_ends and not (job.lives(STEPS_LEAK) and job.lives(SCRIPTS_LEAK)):
+    should_stay = chosen.mode != "enforce" and not patient.has_cgroups
+    if should_stay and not (job.lives(STEPS_LEAK) and job.lives(SCRIPTS_LEAK)):
         fix = f"see whether {log.path} has a signal for it, or a script of the site's ended it"
         yield warning(f"Mode={chosen.mode} ends nothing, yet something ended a leak of job {job.id}", fix)
 

@@ -8,12 +8,25 @@ import os
 import time
 from collections.abc import Callable
 
-from gpuleash.cli.doctor import Finding, Findings, choices, error, hooks, installed, machine, plugin, schedule, warning
+from gpuleash.cli.doctor import (
+    Finding,
+    Findings,
+    choices,
+    error,
+    hooks,
+    installed,
+    machine,
+    plugin,
+    schedule,
+    timeouts,
+    warning,
+)
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node.child import Child, NoAnswer
 
 SECONDS = 30.0
 SETTINGS = "settings"
+PLUGIN = "shim"  # Its name in the JSON.
 
 Check = Callable[[Patient], Findings]
 
@@ -22,10 +35,10 @@ CHECKS: dict[str, Check] = {
     "installation": installed.installation,
     "hooks": hooks.hooks,
     "controller": hooks.in_force,
-    "shim": plugin.shim,
+    PLUGIN: plugin.listed,
     "ownership": installed.ownership,
     SETTINGS: choices.the_file,
-    "timeouts": choices.timeouts,
+    "timeouts": timeouts.timeouts,
     "limits": machine.limits,
     "capabilities": machine.capabilities,
     "devices": machine.devices,

@@ -38,7 +38,7 @@ def _held_against(patient: Patient, script: str, since: float, latest: tuple[flo
     if due >= since and (ran is None or ran < since):
         missed = f"{occasion}, and gpuleash's {script} has not run"
         if _is_conf_read(patient):
-            return error(f"{missed} since it was wired in", cure(patient, script))
+            return error(f"{missed} since it was set up", cure(patient, script))
         doubt = "That is no fault if `scontrol reconfigure` came only later. `gpuleash doctor --prove` settles it"
         return warning(f"{missed} since slurm.conf was edited. {doubt}", cure(patient, script))
     if due >= since and ran and ran < due - SLACK_SECONDS:
@@ -83,16 +83,32 @@ def _sees_all(patient: Patient) -> bool:
 
 
 def _last_step() -> float:
-    """When the shim last wrote or removed a step's record."""
+    """When the plugin last wrote or removed a step's record."""
     with contextlib.suppress(OSError):
         return os.stat(f"{records.ROOT}/steps").st_mtime
     return 0
+
+
+def site_scripts(patient: Patient, script: str) -> list[str]:
+    """The site's own programs that Slurm runs for that key."""
+    return wiring.sites_own(patient.patterns_used(script))
+
+
+def has_run_through_site_script(patient: Patient, script: str) -> bool:
+    """Whether the hook has run since the site's scripts and slurm.conf last changed."""
+    return bool(site_scripts(patient, script)) and (records.last_run(script) or 0) >= _site_changed(patient, script)
+
+
+def _site_changed(patient: Patient, script: str) -> float:
+    return max(_conf_edited(patient), *map(os.path.getctime, site_scripts(patient, script)))
 
 
 def wired_since(patient: Patient, script: str, callers: Iterable[Path] = ()) -> float | None:
     """From when slurmd should have been running the script, or else `callers`. None if not, or if that is not known."""
     hook = patient.hook(script)
     changes = [*_changes(patient.patterns_used(script), hook, wiring.MOST_DEPTH), *map(os.path.getctime, callers)]
+    if not changes and has_run_through_site_script(patient, script):
+        return _site_changed(patient, script)
     if not changes or not patient.hooks_are_current:  # Another release's hooks may keep no notes.
         return None
     if not patient.slurmd_started or not (_is_conf_read(patient) or _may_skip(patient, script)):
@@ -106,7 +122,7 @@ def _changes(patterns: Iterable[str], hook: Path, depth: int) -> Iterator[float]
         if wiring.reaches([glob.escape(path)], hook):
             yield from (os.lstat(path).st_ctime, os.stat(path).st_ctime)
             if depth:
-                named = wiring.named_in(wiring.script_text(Path(os.path.realpath(path))), os.path.dirname(path))
+                named = wiring.named_in(wiring.script_text(Path(os.path.realpath(path))))
                 yield from _changes(named, hook, depth - 1)
 
 

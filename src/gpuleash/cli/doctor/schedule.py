@@ -21,20 +21,21 @@ CRONS = ("cron", "crond", "fcron")
 SLACK_SECONDS = 10
 LATELY_SECONDS = 1800
 OVERDUE_SECONDS = 2 * 3600  # For a timer or cron, whose period is not read.
+TIMER = "gpuleash-health.timer"
+NEED = "Without it, nothing lifts a drain or cleans up after an Epilog that did not run"
 RUNS_HEALTH = re.compile(r"^[^#\n]*gpuleash[\"']?[ /]+health\b", re.MULTILINE)
 
 
 def health(patient: Patient) -> Findings:
     script, patterns = patient.hook("health"), patient.patterns_used("health")
-    callers = wiring.scripts_reached(patterns)
-    if any(caller.name == "nhc" for caller in callers):
-        callers += map(Path, glob.glob("/etc/nhc/*.conf"))
-    callers = [caller for caller in callers if caller == script or RUNS_HEALTH.search(_text(caller))]
+    reached = wiring.scripts_reached(patterns)
+    callers = [caller for caller in reached if caller == script or RUNS_HEALTH.search(_text(caller))]
     interval, ran = patient.seconds("HealthCheckInterval", 0), records.last_run("health") or 0
     crontabs = (Path(path) for pattern in CRONTABS for path in sorted(glob.glob(pattern)))
     timer, crontab = _timer(), next((path for path in crontabs if RUNS_HEALTH.search(_text(path))), None)
-    add = f"call {script} from {patterns[0]}" if patterns else f"add HealthCheckProgram={script} to slurm.conf"
-    add += ", with HealthCheckInterval=300"
+    add = f"add HealthCheckProgram={script} and HealthCheckInterval=300 to slurm.conf, {RECONFIGURE}"
+    if sites := runs.site_scripts(patient, "health"):
+        add = f"keep {sites[0]} as HealthCheckProgram, and {beside_another_program()}"
     if callers and interval:
         always = re.fullmatch("(any|cycle|,)*", patient.value("HealthCheckNodeState"), re.IGNORECASE)
         since = runs.wired_since(patient, "health", callers) if always else None
@@ -46,21 +47,32 @@ def health(patient: Patient) -> Findings:
         yield _by_daemon(
             patient, crontab, str(crontab), "see what cron's log says, and name gpuleash by its whole path"
         )
-    elif ran > max(time.time() - LATELY_SECONDS, _slurms_last_chance(patient)):  # Such as a loop in a pod.
+    elif ran > max(time.time() - LATELY_SECONDS, _conf_edited(patient)):  # Such as NHC, or a loop in a pod.
         yield ok(f"`gpuleash health` last ran {ago(ran)}. Doctor cannot tell what runs it")
     elif callers:
         yield warning(
-            "HealthCheckInterval is 0, so `gpuleash health` runs only when slurmd starts",
+            "HealthCheckInterval is 0, so Slurm never runs `gpuleash health`",
             f"add HealthCheckInterval=300 to {patient.conf}, {RECONFIGURE}",
         )
     elif timer or crontab:
         what, daemon = (timer.name, "systemd") if timer else (crontab, "cron")
-        yield warning(f"{what} would run `gpuleash health`, but {daemon} does not run on this node", add)
+        other = "cron" if timer else TIMER
+        fix = f"start {daemon}, or run `gpuleash health` from {other} or from a loop" if sites else add
+        yield warning(f"{what} would run `gpuleash health`, but {daemon} does not run on this node", fix)
+    elif sites and interval:
+        yield warning(f"not sure whether {sites[0]} runs `gpuleash health`, which has not run lately. {NEED}", add)
     else:
-        yield warning(
-            "nothing schedules `gpuleash health`, so nothing lifts a drain or cleans up after a lost Epilog",
-            f"{add}. Or run `gpuleash health` from a systemd timer or from cron",
-        )
+        yield warning(f"nothing schedules `gpuleash health`. {NEED}", add)
+
+
+def beside_another_program() -> str:
+    """How to run `health` beside NHC. Slurm allows its one HealthCheckProgram 60 seconds, and it may need most."""
+    if not os.path.isdir(SYSTEMD_RUNS):
+        return "run `gpuleash health` every five minutes from cron, or from a pod's entry point"
+    enable = f"systemctl enable --now {TIMER}"
+    if not any(os.path.exists(f"{directory}/{TIMER}") for directory in UNIT_DIRECTORIES):
+        enable = f"copy packaging/systemd/gpuleash-health.* from the source to /etc/systemd/system, then {enable}"
+    return f"run `gpuleash health` from its timer: {enable}"
 
 
 def _unless_overdue(claim: str, since: float | None, seconds: float, fix: str) -> Finding:
@@ -77,10 +89,9 @@ def _by_daemon(patient: Patient, file: Path, name: str, fix: str) -> Finding:
     return _unless_overdue(f"{name} runs `gpuleash health`", since, OVERDUE_SECONDS, fix)
 
 
-def _slurms_last_chance(patient: Patient) -> float:
-    """slurmd runs HealthCheckProgram once as it starts, and may have had one until slurm.conf was edited."""
-    started = (patient.slurmd_started or 0) + SLACK_SECONDS if patient.patterns("health") else 0
-    return max(started, os.stat(patient.conf).st_ctime if patient.conf else 0)
+def _conf_edited(patient: Patient) -> float:
+    """Until then, slurm.conf may have had a HealthCheckProgram."""
+    return os.stat(patient.conf).st_ctime if patient.conf else 0
 
 
 def _cron_runs() -> bool:

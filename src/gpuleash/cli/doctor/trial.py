@@ -56,7 +56,10 @@ class Trial:
         shown = dict(re.findall(r"(\w+)=(\S+)", patient.ask("scontrol", "--all", "show", "node", patient.node))[::-1])
         options = [f"--job-name={self._name}", f"--nodelist={patient.node}", "--nodes=1", "--ntasks=1", "--no-requeue"]
         options += [f"--time={MINUTES}", f"--deadline=now+{MINUTES + 2}minutes", "--chdir=/", "--output=/dev/null"]
-        options += ["--exclusive"] * exclusive + [f"--mem={MIB}M"] * (int(shown.get("RealMemory", 0)) >= MIB)
+        if exclusive:
+            options.append("--exclusive")
+        if int(shown.get("RealMemory", 0)) >= MIB:
+            options.append(f"--mem={MIB}M")
         if "Partitions" in shown and "SBATCH_PARTITION" not in os.environ:
             options.append(f"--partition={shown['Partitions']}")
         script = f"#!/bin/sh\nexec {shlex.join(self._decoy(SCRIPTS_LEAK, SCRIPT))}\n"

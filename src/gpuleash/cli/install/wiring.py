@@ -8,13 +8,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gpuleash.cli.install import layout
+
 KEYS = {"prolog": "Prolog", "epilog": "Epilog", "health": "HealthCheckProgram"}
 MOST_SCRIPT_BYTES = 1 << 20
 MOST_DEPTH = 3
-PATH_IN_SCRIPT = re.compile(r"/[^\s;:&|<>(){}`]+")
-ASSIGNMENT = re.compile(r"(?:^|[\s;])(\w+)=([^\s;]+)")
-VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}")
-OWN_DIRECTORY = re.compile(r"\$\(dirname (?:-- )?\$(?:0|\{0\}|\{BASH_SOURCE(?:\[0\])?\})\)|\$\{0%/\*\}")
+WHOLE_PATH = re.compile(r"(?<![\w.})])/[^\s;:&|<>(){}`]+")  # Not the end of one, as in $top/epilog.
 
 
 def scripts_reached(patterns: Iterable[str]) -> list[Path]:
@@ -26,9 +25,15 @@ def scripts_reached(patterns: Iterable[str]) -> list[Path]:
             path = Path(os.path.realpath(match))
             if os.path.isfile(path) and path.parts[1] not in ("proc", "sys", "dev") and path not in reached:
                 reached[path] = None
-                named += named_in(script_text(path), os.path.dirname(match))
+                named += named_in(script_text(path))
         patterns = named
     return list(reached)
+
+
+def sites_own(patterns: Iterable[str]) -> list[str]:
+    """Those of the programs that are not gpuleash's. Any of them may run a hook in a way that does not show."""
+    paths = (path for pattern in patterns for path in glob.glob(pattern))
+    return [path for path in paths if os.path.isfile(path) and not Path(path).resolve().parent.match(str(layout.HOOKS))]
 
 
 def script_text(path: Path) -> str:
@@ -47,17 +52,13 @@ def reaches(patterns: Iterable[str], script: Path) -> bool:
     return Path(os.path.realpath(script)) in scripts_reached(patterns)
 
 
-def named_in(text: str, directory: str) -> Iterator[str]:
-    """Patterns for the files that a script names, with its plain variables filled in.
+def named_in(text: str) -> Iterator[str]:
+    """Patterns for the files that a script names by their whole paths. What it works out as it runs is not followed.
 
     A directory such as epilog.d, or one given to run-parts, counts as the executables in it.
     """
-    variables: dict[str, str] = {}
     for line in re.sub("[\"']", "", text).splitlines():
-        line = OWN_DIRECTORY.sub(lambda _: directory, line)
-        line = VARIABLE.sub(lambda found: variables.get(found[1] or found[2]) or found[3] or found[0], line)
-        variables.update((name, value[:4096]) for name, value in ASSIGNMENT.findall(line))
-        for path in PATH_IN_SCRIPT.findall(line):
+        for path in WHOLE_PATH.findall(line):
             path = path.rstrip(",]")
             if os.path.isdir(path) and (path.rstrip("/").endswith(".d") or "run-parts" in line):
                 parts = glob.glob(f"{glob.escape(path)}/*")
