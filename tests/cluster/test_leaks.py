@@ -92,7 +92,7 @@ def test_task_that_linuxproc_cannot_see_obeys_scancel(cluster, hiding):
     cluster.pid("task")
     cluster.ok(f"scancel {job}")
     assert cluster.next_job_finds_gpus_free()
-    assert cluster.state() in ("idle", "completing")
+    assert cluster.reason() == "none"
     assert cluster.log("verdict")[0]["reason"] == "hidden-task"
 
 

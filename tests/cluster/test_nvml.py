@@ -81,4 +81,4 @@ def test_memory_in_use_with_no_holder_is_reported_and_never_drained_on(boot):
     cluster = leak(boot, stuck1=20000)
     assert cluster.log("gpu")[0]["released"] is False
     assert "GPU 1 has 20008 MiB in use, and no process" in cluster.ok("gpuleash health", "root")
-    assert cluster.state() in ("idle", "completing")
+    assert cluster.reason() == "none"
