@@ -8,6 +8,8 @@ from lab.product import Product
 
 SLOWEST_FIRST = ("tests/packaging/", "tests/cluster/test_soak", "tests/faults/", "tests/cluster/", "tests/")
 
+Node.cheap_tcp = True
+
 
 def pytest_collection_modifyitems(items):
     """A long test that starts last leaves the other workers idle."""

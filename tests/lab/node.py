@@ -54,10 +54,18 @@ done
 ip -batch - <<<$'link set lo up\naddr replace 127.0.0.2/8 dev lo'  # With 127.0.0.1 alone, Slurm's name look-ups fail.
 cd /; echo ready; exec cat
 """
+# Reading /proc/net/tcp walks the host's whole table of connections, unless the network namespace has its own.
+# Its parent decides that, from Linux 6.1, so a namespace in between takes the setting in the host's place.
+OWN_TCP_TABLE = [
+    *("unshare", "--net", "sh", "-c"),
+    *('{ echo 256 >/proc/sys/net/ipv4/tcp_child_ehash_entries; } 2>/dev/null; exec "$@"', "sh"),
+]
 
 
 class Node:
     """Scripts run in `home`, which has the same path on the host. Pids are the node's own."""
+
+    cheap_tcp = False  # For the tests. A benchmark has to pay what a real node does.
 
     def __init__(self, product=None, name="node1", beside=None, reaps=True):
         """A node `beside` another shares its network and its home. Without `reaps`, PID 1 leaves zombies."""
@@ -68,7 +76,8 @@ class Node:
         self.home = self.directory / "home"
         self._started = []
         self.cleanups, self.afterwards = contextlib.ExitStack(), contextlib.ExitStack()  # Before and after it ends.
-        network = ["nsenter", "-t", str(beside.init), "-n", "unshare"] if beside else ["unshare", "--net"]
+        own_network = [*OWN_TCP_TABLE * self.cheap_tcp, "unshare", "--net"]
+        network = ["nsenter", "-t", str(beside.init), "-n", "unshare"] if beside else own_network
         namespaces = [*network, "--pid", "--fork", "--kill-child", "--mount", "--mount-proc", "--uts", "--ipc"]
         accounts = " ".join(f"{user}:{uid}" for user, uid in USERS.items() if uid)
         self._unshare = subprocess.Popen(
