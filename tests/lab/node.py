@@ -74,7 +74,7 @@ class Node:
         self.product, self.name, self._beside = product, name, beside
         self.directory = beside.directory if beside else self._furnish()
         self.home = self.directory / "home"
-        self._started = []
+        self._started, self.libraries = [], {}
         self.cleanups, self.afterwards = contextlib.ExitStack(), contextlib.ExitStack()  # Before and after it ends.
         own_network = [*OWN_TCP_TABLE * self.cheap_tcp, "unshare", "--net"]
         network = ["nsenter", "-t", str(beside.init), "-n", "unshare"] if beside else own_network
