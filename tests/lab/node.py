@@ -15,7 +15,7 @@ import stat
 import subprocess
 from pathlib import Path
 
-from lab.product import shared_directory
+from lab.product import compiled, shared_directory
 from lab.waiting import PATIENCE, until
 
 USERS = {"root": 0, "gpud": 117, "ana": 6001, "ben": 6002, "cleo": 6003}  # gpud is a system account.
@@ -117,15 +117,13 @@ class Node:
         """Start a bash script, in a session of its own. `terminal` is an fd to use in place of files."""
         venv = f"{self.product.venv}/bin:" if self.product else ""
         base = {"PATH": f"{self.directory}/bin:{venv}{SYSTEM_PATH}", "HOME": str(self.home), "USER": user}
-        uid = str(USERS[user])
-        enter = ["nsenter", "-t", str(self.init), "-p", "-m", "-n", "-u", "-i", "-S", uid, "-G", uid]
-        session = ["setsid", "--wait", *["--ctty"] * (terminal is not None), "env", "--default-signal"]
+        enter = compiled(Path(__file__).with_name("enter.c"), "enter")
         # Files, not pipes: a leftover would hold a pipe open.
         out, err = (os.memfd_create(name) for name in ("out", "err"))
         for fd in (out, err):
             fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
         process = subprocess.Popen(
-            [*enter, *session, "bash", "-c", f"cd; {script}"],
+            [enter, *map(str, (self.init, USERS[user], int(terminal is not None))), "bash", "-c", f"cd; {script}"],
             env=base | {"LANG": "C.UTF-8", "TERM": "xterm"} | {key: str(value) for key, value in env.items()},
             stdin=terminal or subprocess.DEVNULL, stdout=terminal or out, stderr=terminal or err, umask=0o022,
         )  # fmt: skip
@@ -221,8 +219,7 @@ class Node:
         with contextlib.suppress(ProcessLookupError):
             if self._unshare.poll() is None:
                 os.kill(self.init, signal.SIGKILL)
-        for process in self._started:  # nsenter stops when its child does, and would then never reap it.
-            process.send_signal(signal.SIGCONT)
+        for process in self._started:
             process.wait(PATIENCE)
         self._unshare.communicate(timeout=PATIENCE)
         self.afterwards.close()

@@ -4,31 +4,16 @@ import functools
 from pathlib import Path
 
 from lab import cache
-from lab.product import call
+from lab.product import call, compiled
 
 LOADER_CACHE = Path("/etc/ld.so.cache")
 LDCONFIG = '[ ! -d /var/cache/ldconfig ] || mount -t tmpfs lab /var/cache/ldconfig; /sbin/ldconfig -X -C "$@"'
 
 
 @functools.cache
-def _library(source, name):
-    """The directory of a library that is compiled from one C file."""
-    directory = cache.directory_for("library", source, name, Path(__file__), LOADER_CACHE) / "lib"
-
-    def build():
-        directory.mkdir()
-        directory.chmod(0o755)
-        flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{name}"]
-        call("cc", *flags, "-o", directory / name, source)
-
-    cache.build_once(directory, build)
-    return directory
-
-
-@functools.cache
 def _loader_cache(*libraries):
     """An ld.so.cache that has these directories' libraries, and then the host's."""
-    directory = cache.directory_for("loader", *map(str, libraries)) / "etc"
+    directory = cache.directory_for("loader", LOADER_CACHE, *map(str, libraries)) / "etc"
 
     def build():
         directory.mkdir()
@@ -41,7 +26,7 @@ def _loader_cache(*libraries):
 
 def add_library(node, source, name):
     """Make a library of a C file, which the node's loader finds with no environment, as the hooks have none."""
-    node.libraries[name] = _library(Path(source), name)
+    node.libraries[name] = compiled(Path(source), name, "-shared", "-fPIC", f"-Wl,-soname,{name}").parent
     link = node.path(f"{LOADER_CACHE}.new")
     link.symlink_to(_loader_cache(*node.libraries.values()))
     link.rename(node.path(LOADER_CACHE))

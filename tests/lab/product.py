@@ -29,6 +29,20 @@ def call(*command, **options):
     return done.stdout
 
 
+@functools.cache
+def compiled(source, name, *flags):
+    """The program or library that one C file makes, alone in its directory."""
+    directory = cache.directory_for("compiled", source, name, *flags) / "out"
+
+    def build():
+        directory.mkdir()
+        directory.chmod(0o755)
+        call("cc", "-Wall", "-Wextra", "-Werror", *flags, "-o", directory / name, source)
+
+    cache.build_once(directory, build)
+    return directory / name
+
+
 class Product:
     """The wheel, in a venv that borrows its dependencies from the running interpreter."""
 

@@ -14,5 +14,5 @@ def until(condition, what, seconds=PATIENCE):
         if asked > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
         cost = time.monotonic() - asked
-        time.sleep(max(pause, min(8 * cost, 0.5)))
+        time.sleep(max(pause, min(20 * cost, 0.5)))
         pause = min(pause * 1.3, 0.2)
