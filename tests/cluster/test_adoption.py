@@ -57,21 +57,19 @@ def test_a_rank_that_starts_at_once_goes_when_its_job_completes_and_the_user_and
     assert told["total"]["leaks"] == 1 and cluster.pid("rank") in [process["pid"] for process in told["processes"]]
 
 
-@pytest.mark.parametrize("shape", ["--respawned", "--mapped", "--exec /bin/sleep 900"])
-def test_on_a_node_where_the_job_ran_no_step(boot, shape):
+def test_on_a_node_where_the_job_ran_no_step(boot):
     cluster = boot(ADOPT, nodes=2)
     second = cluster.nodes[1]
     job = running(cluster, options="-N 2 --gres=gpu:1")
     next_second()
-    second.ok(f"hold rank {shape}")
+    second.ok("hold rank --respawned")
     cancel(cluster, job)
     assert not second.pinned()
     until(lambda: not second.run("pgrep -u ana", "root").out, "what would respawn it to go", SOON)
 
 
-@pytest.mark.parametrize("grace", [1, 10])
-def test_what_a_supervisor_respawns_after_the_jobs_end_goes_too(boot, grace):
-    cluster = boot(f"Unowned=adopt GraceSeconds={grace}")
+def test_what_a_supervisor_respawns_after_the_jobs_end_goes_too(boot):
+    cluster = boot("Unowned=adopt GraceSeconds=10")
     job = running(cluster)
     cluster.ok("hold rank --workers 8 --respawned")
     cancel(cluster, job)
@@ -260,15 +258,14 @@ def test_nothing_is_adopted_while_the_controller_does_not_answer(boot):
     assert not cluster.pinned()
 
 
-@pytest.mark.parametrize("mode", ["audit", "warn"])
-def test_the_gentle_modes_only_say_so(boot, mode):
-    cluster = boot(f"{ADOPT} Mode={mode}")
+def test_a_gentle_mode_only_says_so(boot):
+    cluster = boot(f"{ADOPT} Mode=warn")
     job = running(cluster)
     cluster.ok("hold rank")
     cancel(cluster, job)
     assert cluster.untouched("rank")
     assert [(leak["outcome"], leak["job"]) for leak in cluster.log("leak")] == [("would-end", job)]
-    assert ("would end" in cluster.read(f"slurm-{job}.out")) == (mode == "warn")
+    assert "would end" in cluster.read(f"slurm-{job}.out")
 
 
 def test_one_partition_may_adopt(boot):

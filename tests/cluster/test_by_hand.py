@@ -48,11 +48,11 @@ def test_the_epilog_refuses_a_job_that_is_not_over(boot, has_step):
     assert cluster.untouched("live")
 
 
-@pytest.mark.parametrize(("job", "advice"), [("", "set SLURM_JOB_ID"), ("4x", "is not a job id"), ("7_1", "squeue")])
-def test_without_a_usable_job_id_the_epilog_says_how_to_call_it(cluster, job, advice):
-    done = epilog(cluster, job)
-    assert done.code == 2
-    assert "usage: SLURM_JOB_ID=41 epilog [--dry-run]" in done.err and advice in done.err
+def test_without_a_usable_job_id_the_epilog_says_how_to_call_it(cluster):
+    for job, advice in [("", "set SLURM_JOB_ID"), ("4x", "is not a job id"), ("7_1", "squeue")]:
+        done = epilog(cluster, job)
+        assert done.code == 2
+        assert "usage: SLURM_JOB_ID=41 epilog [--dry-run]" in done.err and advice in done.err
     assert cluster.untouched("first")
 
 

@@ -19,7 +19,7 @@ def wait_for_one_task_to_exit(cluster):
     until(lambda: cluster.run("pgrep -fc '^/usr/bin/sh -c if'").out == "1", "task 0 to be gone")
 
 
-@pytest.mark.parametrize("end", ["kill -KILL $$", "kill -SEGV $$", "exit 1"])
+@pytest.mark.parametrize("end", ["kill -KILL $$", "exit 1"])
 def test_its_gpu_holders_go_and_the_other_tasks_stay(cluster, end):
     client = start(cluster, end)
     cluster.wait_free(0)

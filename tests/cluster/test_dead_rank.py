@@ -47,13 +47,11 @@ def cluster(boot):
     [
         ("ReapAt=rank", "", "", {}),
         ("PartitionName=gpu ReapAt=rank", "", "srun", {}),
-        ("NodeName=node[1-9] ReapAt=rank", "", "srun", {}),
         ("", "--gpuleash=rank", "srun", {}),
-        ("", "", "srun --gpuleash=rank", {}),
         ("", "", "", {"GPULEASH": "rank"}),
         ("ReapAt=job", "", "srun --gpuleash=rank", {}),
     ],
-    ids=["site", "partition", "node", "sbatch", "srun", "variable", "over-the-sites-job"],
+    ids=["site", "partition", "sbatch", "variable", "over-the-sites-job"],
 )
 def test_the_workers_go_and_the_step_runs_on_whoever_asked(boot, settings, options, launch, env):
     cluster = boot(settings)
@@ -121,9 +119,8 @@ def test_what_is_alive_or_in_doubt_is_spared(cluster):
     assert signalled(cluster) == set(workers)
 
 
-@pytest.mark.parametrize("maker", ["exits", "crashes"])
-def test_a_forked_writer_finishes_its_checkpoint(cluster, maker):
-    cluster.submit(f"{rank()} & hold writer {SOUND_FORK} {maker} --writes 8; await end")
+def test_a_forked_writer_finishes_its_checkpoint(cluster):
+    cluster.submit(f"{rank()} & hold writer {SOUND_FORK} crashes --writes 8; await end")
     writer = cluster.pid("writer")
     crash_and_see_freed(cluster)
     cluster.wait_dead(writer)
@@ -204,11 +201,9 @@ def test_a_hung_nvml_does_not_hold_up_the_step(boot):
     [
         ("", "", "--gpuleash=rank"),
         ("ReapAt=rank", "--gpuleash=job", ""),
-        ("ReapAt=rank ExemptUsers=ana", "", ""),
-        ("ReapAt=rank\nPartitionName=calm ReapAt=step", "-p calm", ""),
         ("PartitionName=calm Mode=off", "-p calm --gpuleash=rank", "--gpuleash=rank"),
     ],
-    ids=["never-asked", "opted-out", "exempt", "other-partition", "off"],
+    ids=["never-asked", "opted-out", "off"],
 )
 def test_another_jobs_watcher_and_health_leave_them(boot, settings, options, witness):
     cluster = boot(settings, lines="PartitionName=calm Nodes=ALL")

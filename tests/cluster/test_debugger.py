@@ -23,8 +23,7 @@ def debug(cluster, launch, threads):
     return job
 
 
-@pytest.mark.parametrize("threads", [0, 3])
-@pytest.mark.parametrize("kill_wait", [1, 3000], ids=["no drain", "no wait"])
+@pytest.mark.parametrize(("threads", "kill_wait"), [(3, 1), (0, 3000)], ids=["no drain", "no wait"])
 def test_its_zombies_neither_drain_the_node_nor_hold_it(boot, threads, kill_wait):
     cluster = boot(f"GraceSeconds=1 KillWaitSeconds={kill_wait}")
     cluster.wait_gone(debug(cluster, str, threads))

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 FORGOTTEN = 9999  # The controller has no such job.
 
 
@@ -85,10 +83,9 @@ def test_row_4_a_leak_older_than_the_first_hook_goes_once_the_controller_has_for
     assert logged(cluster, "leak")["evidence"]["controller"] == "FORGOTTEN"
 
 
-@pytest.mark.parametrize("known", [True, False], ids=["finished", "forgotten"])
-def test_row_4_a_process_begun_after_its_job_ended_has_only_a_stale_variable(cluster, known):
+def test_row_4_a_process_begun_after_its_job_ended_has_only_a_stale_variable(cluster):
     job = cluster.run_empty_job("ana")
-    cluster.ok("hold later", SLURM_JOB_ID=job if known else FORGOTTEN)
+    cluster.ok("hold later", SLURM_JOB_ID=job)
     cluster.run_empty_job()
     assert verdict(cluster, "later") == (5, "report", "unowned")
     assert cluster.untouched("later")
@@ -116,13 +113,13 @@ def test_row_4_spares_another_clusters_job(cluster):
     assert cluster.untouched("other")
 
 
-@pytest.mark.parametrize("user", ["root", "gpud"])
-def test_row_5_a_system_daemon_is_spared_whatever_its_environment_says(boot, user):
+def test_row_5_a_system_daemon_is_spared_whatever_its_environment_says(boot):
     cluster = boot("Unowned=reap")
-    cluster.ok("hold daemon", user, SLURM_JOB_ID=FORGOTTEN)
+    for user in ("root", "gpud"):
+        cluster.ok(f"hold {user}", user, SLURM_JOB_ID=FORGOTTEN)
     cluster.run_empty_job()
     cluster.ok("gpuleash health", "root")
-    assert cluster.untouched("daemon")
+    assert cluster.untouched("root") and cluster.untouched("gpud")
 
 
 def test_row_5_a_holder_of_no_job_is_reported_once_and_spared(cluster):

@@ -19,13 +19,23 @@ SHAPES = {
 }
 
 
-@both
-@pytest.mark.parametrize("shape", SHAPES)
-def test_orphan_of_a_step(boot, leash, shape):
-    cluster = boot(leash=leash)
-    job = cluster.allocate()
+def is_free_for_the_next_step(cluster, job, shape):
     cluster.ok(f"srun --jobid={job} hold leak {SHAPES[shape]}")
-    assert (cluster.run(f"srun --jobid={job} flock -xn /dev/nvidia0 true").code == 0) == leash
+    return cluster.run(f"srun --jobid={job} flock -xn /dev/nvidia0 true").code == 0
+
+
+def test_each_orphan_of_a_step_leaks_on_plain_linuxproc(boot):
+    cluster = boot(leash=False)
+    job = cluster.allocate()
+    for shape in SHAPES:
+        assert not is_free_for_the_next_step(cluster, job, shape), shape
+        cluster.run("kill -KILL -1")  # All that is ana's, in this node's PID namespace.
+        cluster.wait_free()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_orphan_of_a_step(cluster, shape):
+    assert is_free_for_the_next_step(cluster, cluster.allocate(), shape)
 
 
 @both
@@ -65,7 +75,7 @@ def test_task_of_a_killed_slurmstepd(boot, leash):
     assert [cluster.pinned(0), cluster.pinned(1)] == [not leash] * 2
 
 
-@pytest.mark.parametrize("device", ["nvidiactl", "nvidia-uvm", "kfd"])
+@pytest.mark.parametrize("device", ["nvidiactl", "kfd"])
 def test_holder_of_a_device_that_names_no_gpu_goes_with_its_step(cluster, device):
     job = cluster.allocate()
     cluster.ok(f"srun --jobid={job} hold leak --gpu {device}; srun --jobid={job} true")

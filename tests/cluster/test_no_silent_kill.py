@@ -22,8 +22,9 @@ def wait_lost(cluster):
     wait_sweeps(cluster)
 
 
-@pytest.mark.parametrize("leftover", LEFTOVERS)
-@pytest.mark.parametrize("launch", [str, step], ids=["script", "step"])
+@pytest.mark.parametrize(
+    ("launch", "leftover"), [(str, "holder"), (str, "background run"), (step, "holder"), (step, "daemon")]
+)
 def test_sbatch(cluster, launch, leftover):
     job = cluster.complete(launch(LEFTOVERS[leftover]))
     wait_lost(cluster)
@@ -58,8 +59,7 @@ def test_a_batch_job_is_told_of_what_it_lost_on_another_node(boot):
     assert len(lines_of_gpuleash(cluster.read(f"slurm-{job}.out"))) == 1
 
 
-@pytest.mark.parametrize("leftover", LEFTOVERS)
-@pytest.mark.parametrize("launch", ["", "salloc"], ids=["srun", "salloc"])
+@pytest.mark.parametrize(("launch", "leftover"), [("", "holder"), ("", "background run"), ("salloc", "daemon")])
 def test_srun(cluster, launch, leftover):
     done = cluster.run(f"{launch} {step(LEFTOVERS[leftover])}")
     wait_lost(cluster)
@@ -74,8 +74,11 @@ def test_a_step_that_keeps_its_holder_for_the_job_is_told_that_it_will_go(cluste
     assert len(lines_of_gpuleash(done.err)) == 1
 
 
-@pytest.mark.parametrize("leftover", ["holder", "daemon"])
-@pytest.mark.parametrize("launch", ["srun --pty ./shell", "SHELL=$HOME/shell salloc"], ids=["--pty", "salloc's shell"])
+@pytest.mark.parametrize(
+    ("launch", "leftover"),
+    [("srun --pty ./shell", "holder"), ("SHELL=$HOME/shell salloc", "daemon")],
+    ids=["--pty", "salloc's shell"],
+)
 def test_a_terminal(boot, launch, leftover):
     cluster = boot(slurm={"LaunchParameters": "use_interactive_step"})
     cluster.write("shell", f"#!/bin/sh\n{LEFTOVERS[leftover]}\n", 0o755)

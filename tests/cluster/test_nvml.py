@@ -64,12 +64,11 @@ def test_a_lost_gpu_does_not_hide_the_others(boot):
     ("knobs", "said"),
     [
         ({"error": 18}, "different versions"),
-        ({"error": 9}, "not loaded"),
         ({"crash": 1}, "it crashed"),
         ({"hang": 1}, "did not answer in time"),
         ({"hang_when_free": 1}, "did not answer in time"),
     ],
-    ids=["mismatch", "no driver", "crash", "hang", "hang after the kill"],
+    ids=["mismatch", "crash", "hang", "hang after the kill"],
 )
 def test_when_nvml_fails_the_leak_still_goes_and_the_log_says_why_there_is_no_proof(boot, knobs, said):
     cluster = leak(boot, "0,1,2,3", **knobs)

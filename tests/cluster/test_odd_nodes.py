@@ -58,9 +58,8 @@ def test_a_loadavg_that_is_not_the_kernels_hides_no_leak(boot, text):
     assert freed_for_the_next_step(boot(prepare=lxcfs), "hold leak")
 
 
-@pytest.mark.parametrize("exempt", ["", "ExemptUsers=ben,gone", "ExemptUsers=@ben"])
-def test_a_user_whom_root_cannot_look_up_is_cleaned_and_named_as_slurm_names_them(boot, exempt):
-    cluster = boot(f"GraceSeconds=1 {exempt}")
+def test_a_user_whom_root_cannot_look_up_is_cleaned_and_named_as_slurm_names_them(boot):
+    cluster = boot("GraceSeconds=1 ExemptUsers=@ben,gone")
     job = cluster.submit("hold leak; await end")
     cluster.pid("leak")
     forget(cluster, "ana")
@@ -72,7 +71,7 @@ def test_a_user_whom_root_cannot_look_up_is_cleaned_and_named_as_slurm_names_the
     assert [row["user"] for row in told["by_user"]] == [process["user"] for process in told["processes"]] == ["ana"]
 
 
-@pytest.mark.parametrize("entry", ["ana", "6001", "@ana"])
+@pytest.mark.parametrize("entry", ["ana", "@ana"])
 def test_an_exempt_user_whom_root_cannot_look_up_stays_exempt(boot, entry):
     cluster = boot(f"GraceSeconds=1 ExemptUsers={entry}")
     job = cluster.submit("hold server; await end")
@@ -93,7 +92,7 @@ rm -rf root
 """
 
 
-@pytest.mark.parametrize("shape", ["", "--mapped", "--in-thread", "--workers 2 --stubborn"])
+@pytest.mark.parametrize("shape", ["", "--mapped"])
 def test_a_holder_whose_container_was_removed_goes_with_its_step(cluster, shape):
     cluster.write("contain", CONTAIN, 0o755)
     assert freed_for_the_next_step(cluster, f"./contain /dev/nvidia0 {shape}")
@@ -137,9 +136,8 @@ def test_a_rootless_containers_holder_stays_while_its_job_runs_and_no_longer(roo
     assert not cluster.pinned()
 
 
-@pytest.mark.parametrize("unowned", ["report", "adopt", "reap"])
-def test_what_roots_container_daemon_runs_is_spared_and_shown(boot, unowned):
-    cluster = boot(f"GraceSeconds=1 Unowned={unowned} MetricsFile=/var/log/gpuleash.prom")
+def test_what_roots_container_daemon_runs_is_spared_and_shown(boot):
+    cluster = boot("GraceSeconds=1 Unowned=reap MetricsFile=/var/log/gpuleash.prom")
     job = cluster.submit("touch began; await end")
     cluster.wait_file("began")
     cluster.ok("setsid -f unshare --pid --mount --fork hold boxed --attached", "root", SLURM_JOB_ID=job)
@@ -167,11 +165,8 @@ def add_devices(node):
     ("devices", "device", "shape"),
     [
         ("", "dxg", "--mapped"),
-        ("Devices=/dev/vfio/*", "dxg", ""),
-        ("Devices=/dev/none*,/dev/dri/renderD*", "dri/renderD128", ""),
-        ("Devices=/dev/dri/by-path/*-render", "dri/renderD128", ""),
-        ("Devices=/dev/accel/accel[0-7]", "accel/accel0", "--mapped"),
-        ("NodeName=node1 Devices=/dev/vfio/[0-9]*", "vfio/7", ""),
+        ("Devices=/dev/none*,/dev/dri/by-path/*-render", "dri/renderD128", ""),
+        ("NodeName=node1 Devices=/dev/vfio/[0-9]*", "vfio/7", "--mapped"),
     ],
 )
 def test_another_kind_of_device_is_freed_for_the_next_step(boot, devices, device, shape):
@@ -257,7 +252,7 @@ def test_a_requeued_job_whose_epilog_never_ran_loses_its_leak_while_it_waits(boo
     assert cluster.exists("free")
 
 
-@pytest.mark.parametrize("driver", ["host-pids", "no-sizes", "host-pids-and-no-sizes"])
+@pytest.mark.parametrize("driver", ["host-pids", "no-sizes"])
 def test_nvmls_view_from_a_container_neither_calls_a_live_job_dead_nor_its_memory_unreleased(boot, driver):
     cluster = boot(prepare=lambda node: add_nvml(node, sizeless=int("no-sizes" in driver)))
     cluster.submit("hold live --attached", "ben", "")

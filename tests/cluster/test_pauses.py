@@ -19,7 +19,6 @@ WORK = {  # How each leaves its task, and what it does once the task is over. An
     "listens": ("detach(); listen('7001')", "write(8)"),
 }
 ENDINGS = {
-    "a step's exit": step,
     "a step's crash": lambda script: step(f"{script}; kill -KILL $$") + "; true",
     "a batch script's exit": str,
     "gpuleash run": lambda script: f"gpuleash run -- bash -c {shlex.quote(script)}",

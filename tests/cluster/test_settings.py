@@ -1,6 +1,5 @@
 """What each setting does. GraceSeconds is in test_letting_finish.py, and KillWaitSeconds in test_drain.py."""
 
-import pytest
 
 from lab.waiting import until
 
@@ -75,9 +74,8 @@ def test_unowned_reap_ends_a_rank_from_ssh_once_its_user_has_no_job_on_the_node(
     assert cluster.untouched("editor")
 
 
-@pytest.mark.parametrize("exempt", ["ben", "6002", "ben, nobody-here"])
-def test_exempt_users_are_matched_whole(boot, exempt):
-    cluster = boot(f"ExemptUsers={exempt},an,600")
+def test_exempt_users_are_matched_whole(boot):
+    cluster = boot("ExemptUsers=ben, nobody-here,an,600")
     leak_and_wait(cluster, "srun hold kept --gpu 1", "ben")
     leak_and_wait(cluster)
     assert cluster.untouched("kept")

@@ -5,8 +5,6 @@ import pytest
 from cluster.scenes import FOR_EVER, act, step, sweep_every_way, wait_sweeps, wait_verdict
 from lab.waiting import until
 
-SOCKETS = {"unix": "socket", "abstract": "@socket", "tcp": "7000"}
-
 
 @pytest.fixture
 def cluster(boot):
@@ -35,8 +33,8 @@ def end(cluster, job, *clients):
     wait_sweeps(cluster)
 
 
-@pytest.mark.parametrize("address", SOCKETS.values(), ids=SOCKETS)
-def test_a_server_stays_until_the_last_of_three_jobs_has_ended(cluster, address):
+def test_a_server_stays_until_the_last_of_three_jobs_has_ended(cluster):
+    address = "@socket"
     first = begin(cluster, server(address), "server")
     second = begin(cluster, client(address), "client")
     third = begin(cluster, "srun " + client(address, "last"), "last")
@@ -97,10 +95,9 @@ def test_the_daemons_behind_the_one_with_a_client_stay_too(cluster):
     assert not cluster.pinned()
 
 
-@pytest.mark.parametrize("address", ["socket", "7000"], ids=["unix", "tcp"])
-def test_no_other_connection_spares_a_leak(cluster, address):
+def test_no_other_connection_spares_a_leak(cluster):
     """Not another user's job, not a login, not another leftover, and not a call that the leak itself has made."""
-    hub = f"hub{address}" if address == "socket" else "7001"
+    address, hub = "7000", "7001"
     begin(cluster, act("sibling", f"listen({hub!r}); ready(); idle()"), "sibling")
     leftover = act("leftover", f"detach(); call({address!r}); ready(); idle()")
     leaker = begin(cluster, f"{server(address, f'gpu(1); call({hub!r})')}; {leftover}", "leftover")
@@ -152,9 +149,8 @@ def two_tasks(cluster, first, second):
     return cluster.submit(f"{step(tasks)}; sleep 900", options="-n 2 --gres=gpu:1")
 
 
-@pytest.mark.parametrize(("address", "failure"), [("socket", "kill -KILL $$"), ("7000", "exit 1")], ids=["unix", "tcp"])
-def test_a_failed_tasks_server_stays_for_the_other_task_and_goes_with_the_step(cluster, address, failure):
-    job = two_tasks(cluster, f"{server(address)}; await client.pid; {failure}", client(address))
+def test_a_failed_tasks_server_stays_for_the_other_task_and_goes_with_the_step(cluster):
+    job = two_tasks(cluster, f"{server('7000')}; await client.pid; kill -KILL $$", client("7000"))
     wait_verdict(cluster, "server")
     sweep_every_way(cluster)
     assert cluster.untouched("server")

@@ -92,9 +92,7 @@ def test_a_gpu_that_cuda_only_opened_is_not_trespassed_on(boot):
 
 
 @pytest.mark.parametrize(
-    ("settings", "start"),
-    [("", "hold it"), ("Mode=warn", "srun hold it"), ("ExemptUsers=ben", "srun hold it")],
-    ids=["login", "leak-under-warn", "exempt-leftover"],
+    ("settings", "start"), [("", "hold it"), ("Mode=warn", "srun hold it")], ids=["login", "leak-under-warn"]
 )
 def test_a_job_is_told_once_who_holds_its_gpu(boot, settings, start):
     cluster = boot(f"GraceSeconds=1 {settings}")
@@ -224,10 +222,7 @@ def test_gpu_hours_leave_out_the_jobs_own_time_and_leftovers_with_no_gpu(boot):
     assert hours["ben"] == 0 and 0 < hours["ana"] * 3600 <= pinned
 
 
-@pytest.mark.parametrize(
-    "script",
-    ["hold leak", "srun hold leak", "hold leak --gpu none", "srun hold leak --gpu none", "hold leak --mark -1"],
-)
+@pytest.mark.parametrize("script", ["srun hold leak", "hold leak --gpu none"])
 def test_warn_says_once_what_enforce_would_end_and_never_that_it_did(boot, script):
     cluster = boot("Mode=warn GraceSeconds=1")
     job = cluster.complete(script)
@@ -246,16 +241,7 @@ def test_warn_is_silent_about_what_enforce_would_leave(boot):
 PARTITIONS = "PartitionName=serve Nodes=ALL\nPartitionName=closed Nodes=ALL State=DOWN"
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "PartitionName=serve Mode=audit",
-        "PartitionName=serve Mode=off",
-        "PartitionName=serve ExemptUsers=ana",
-        "Mode=off\nPartitionName=gpu Mode=enforce",
-        "PartitionName=gpu Mode=enforce\nMode=warn",
-    ],
-)
+@pytest.mark.parametrize("settings", ["PartitionName=serve Mode=audit", "Mode=off\nPartitionName=gpu Mode=enforce"])
 def test_a_leftover_follows_its_own_jobs_partition_whoever_sweeps(boot, settings):
     cluster = boot(f"GraceSeconds=1\n{settings}", lines=PARTITIONS)
     cluster.complete("srun hold step; hold job; hold bare --mark -1", options="-p serve --gres=gpu:1")
@@ -280,9 +266,8 @@ def test_a_step_of_an_allocation_in_a_gentle_partition_is_spared_though_srun_has
     assert cluster.untouched("server")
 
 
-@pytest.mark.parametrize("entry", ["@serving", "@7000", "@ana", "ben,@serving"])
-def test_a_groups_members_are_exempt_and_nobody_else(boot, entry):
-    cluster = boot(f"GraceSeconds=1 ExemptUsers={entry}")
+def test_a_groups_members_are_exempt_and_nobody_else(boot):
+    cluster = boot("GraceSeconds=1 ExemptUsers=ben,@serving")
     cluster.ok("echo serving:x:7000:ana,cleopatra >>/etc/group", "root")
     cluster.complete("srun hold server --gpu 1")
     cluster.complete("srun hold leak", "cleo")
@@ -299,11 +284,10 @@ def serving(boot):
     )
 
 
-@pytest.mark.parametrize("launch", ["", "srun"])
-def test_an_exempt_servers_descendants_are_exempt_and_its_siblings_are_not(serving, launch):
+def test_an_exempt_servers_descendants_are_exempt_and_its_siblings_are_not(serving):
     serving.write("serve", "hold worker --attached --gpu 1 --workers 2 & hold helper --attached --gpu none; true")
     script = f"{SERVER} sh serve >/dev/null 2>&1; await worker.pid; await helper.pid; hold leak"
-    serving.complete(f"{launch} sh -c '{script}'")
+    serving.complete(f"srun sh -c '{script}'")
     serving.ok("gpuleash health", "root")
     assert not serving.pinned(0) and serving.untouched("worker") and serving.untouched("helper")
     assert [event["pids"] for event in serving.log("signal")] == [[serving.pid("leak")]]

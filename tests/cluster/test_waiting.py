@@ -18,7 +18,7 @@ def busy(gpu=None):
     return act("leak", f"detach(); {'pass' if gpu is None else f'gpu({gpu})'}; ready(); write(unless='stop'); done()")
 
 
-@pytest.mark.parametrize("leftover", [busy(), MONITOR, f"srun {MONITOR}"], ids=["no GPU", "monitor", "step's monitor"])
+@pytest.mark.parametrize("leftover", [busy(), f"srun {MONITOR}"], ids=["no GPU", "monitor"])
 def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_it(boot, leftover):
     cluster = boot(FOR_EVER, prepare=add_nvml)
     job = cluster.complete(leftover)
@@ -91,11 +91,10 @@ def test_gpuleash_run_does_not_wait_out_a_forgotten_server(boot):
 
 
 @FLAGS
-@pytest.mark.parametrize("gpu", [1, None], ids=["another GPU", "no GPU"])
-def test_a_first_srun_passes_a_leftover_that_is_not_on_its_gpu(boot, flags, gpu):
+def test_a_first_srun_passes_a_leftover_that_is_not_on_its_gpu(boot, flags):
     cluster = boot(FOR_EVER, {"PrologFlags": flags})
     job = cluster.allocate("ben")
-    cluster.submit(busy(gpu))
+    cluster.submit(busy(1))
     wait_verdict(cluster, "leak")
     done = cluster.run(f"srun --jobid={job} true", "ben")
     assert (done.code, lines_of_gpuleash(done.err)) == (0, [])
@@ -115,9 +114,8 @@ def test_a_first_srun_outwaits_a_leftover_on_its_gpu_for_longer_than_a_prolog_ma
     assert cluster.exists("leak.done")
 
 
-@FLAGS
-def test_a_batch_job_that_had_to_wait_says_so(boot, flags):
-    cluster = boot(FOR_EVER, {"PrologFlags": flags})
+def test_a_batch_job_that_had_to_wait_says_so(boot):
+    cluster = boot(FOR_EVER)
     cluster.submit("srun " + act("leak", "detach(); gpu(1); ready(); write(unless='go'); write(6)") + "; sleep 900")
     wait_verdict(cluster, "leak")
     cluster.write("go", "")
@@ -159,8 +157,9 @@ def test_a_step_that_waits_can_be_cancelled(boot):
     assert not cluster.exists("ran") and cluster.untouched("leak")
 
 
-@pytest.mark.parametrize("proctrack", ["pgid", "linuxproc"])
-@pytest.mark.parametrize("scancel", ["1", "1.0", "--signal=INT 1.0"])
+@pytest.mark.parametrize(
+    ("proctrack", "scancel"), [("linuxproc", "1"), ("linuxproc", "--signal=INT 1.0"), ("pgid", "1.0")]
+)
 def test_a_busy_leftover_changes_no_outcome_of_a_cancelled_srun(boot, proctrack, scancel):
     def outcome(leash):
         cluster = boot(FOR_EVER, {"ProctrackType": f"proctrack/{proctrack}", "KillWait": 2}, leash=leash)

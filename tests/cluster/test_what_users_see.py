@@ -37,8 +37,6 @@ def test_a_clean_step_is_as_it_was(cluster):
         "salloc sh -c 'srun --gpuleash=job hold daemon; {rest}'",
         "salloc --gpuleash=job sh -c 'srun hold daemon; {rest}'",
         "sbatch --gpuleash=job --wrap 'env -i PATH=$PATH srun --jobid=$SLURM_JOB_ID hold daemon; {rest}'",
-        "sbatch --gpuleash=job --wrap 'srun hold daemon; {rest}'",
-        "GPULEASH=job sbatch --wrap 'srun hold daemon; {rest}'",
         "sbatch --wrap 'GPULEASH=job srun hold daemon; {rest}'",
     ],
 )

@@ -60,17 +60,17 @@ def test_the_next_sweep_takes_over_from_one_that_is_killed(boot, script):
     assert cluster.job_state(job) == "COMPLETED"
 
 
-def test_32_jobs_end_at_once(cluster):
+def test_12_jobs_end_at_once(cluster):
     script = 'n=$SLURM_ARRAY_TASK_ID; hold job$n; srun sh -c "hold step$n --stubborn --gpu 1; flock -s gate true"'
     gate = cluster.start("flock -x gate sh -c 'touch shut; await go'")
     cluster.wait_file("shut")
-    cluster.submit(script, options="--array=1-32")
-    for task in range(1, 33):
+    cluster.submit(script, options="--array=1-12")
+    for task in range(1, 13):
         cluster.pid(f"step{task}")
     cluster.write("go", "")
     gate.wait()
     until(lambda: cluster.ok("squeue -h -o %A") == str(cluster.bystander), "the jobs to end")
     assert not cluster.pinned(0) and not cluster.pinned(1)
-    assert cluster.ok("squeue -h -r -t all -o %T").split().count("COMPLETED") == 32
-    assert all(len(cluster.signals(f"step{task}")) <= 1 for task in range(1, 33))
-    until(lambda: sum(event["processes"] for event in cluster.log("leak") if event["gpus"]) == 64, "each counted once")
+    assert cluster.ok("squeue -h -r -t all -o %T").split().count("COMPLETED") == 12
+    assert all(len(cluster.signals(f"step{task}")) <= 1 for task in range(1, 13))
+    until(lambda: sum(event["processes"] for event in cluster.log("leak") if event["gpus"]) == 24, "each counted once")

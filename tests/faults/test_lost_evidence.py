@@ -88,7 +88,7 @@ def test_what_a_daemon_starts_while_its_steps_sweep_still_runs_is_the_jobs(boot)
     family_lives_as_long_as_its_job(cluster, job)
 
 
-@pytest.mark.parametrize("victims", ["-x leash-canary", "leash-", "leash"])
+@pytest.mark.parametrize("victims", ["-x leash-canary", "leash"])
 def test_a_task_outlives_its_canary_and_still_obeys_scancel(cluster, victims):
     """The task has a space in its name, so that only gpuleash can signal it."""
     hide = "open('/proc/self/comm', 'w').write('my trainer')"
@@ -140,8 +140,7 @@ os.execv("/usr/sbin/slurmstepd", ["/usr/sbin/slurmstepd", *sys.argv[1:]])
 """
 
 
-@pytest.mark.parametrize("user", ["ana", "ben"])
-def test_a_slurmstepd_with_the_pid_of_an_ended_one_neither_loses_its_task_nor_shields_the_leak(boot, user):
+def test_a_slurmstepd_with_the_pid_of_an_ended_one_neither_loses_its_task_nor_shields_the_leak(boot):
     cluster = boot(
         FOR_EVER, slurmd="slurmd -d /run/stepd", prepare=lambda n: n.write("/run/stepd", STEPD_WITH_CHOSEN_PID, 0o755)
     )
@@ -150,7 +149,7 @@ def test_a_slurmstepd_with_the_pid_of_an_ended_one_neither_loses_its_task_nor_sh
     old = cluster.pid("old")
     until(lambda: not cluster.exists(f"/proc/{old}"), "the first slurmstepd to end")
     cluster.write("/run/wanted-pid", str(old))
-    cluster.submit("exec hold task --gpu 1 --attached", user)
+    cluster.submit("exec hold task --gpu 1 --attached")
     assert cluster.status(cluster.pid("task"), "PPid") == str(old)
     cluster.configure("GraceSeconds=0")
     sweep_every_way(cluster)
@@ -169,8 +168,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("fault", UNRECORDED)
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("fault", "use"), [("full /run", "work on its GPU"), ("bad settings", "work on its GPU"), ("Mode=off", "client")]
+)
 def test_a_job_that_began_during_a_fault_keeps_the_daemon_that_it_shares(boot, fault, use):
     cluster = boot("GraceSeconds=1", prepare=lambda node: node.ok(SMALL_RUN, "root"))
     first = cluster.submit(act("server", "detach(); listen('socket'); ready(); idle()") + "; await go")

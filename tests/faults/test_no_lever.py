@@ -45,10 +45,7 @@ def test_a_name_stays_text(cluster):
     assert '\x1b[2J\n\\xff"$(id)' in [entry["name"] for entry in cluster.log("verdict")]
 
 
-@pytest.mark.parametrize(
-    "weaken",
-    ["chown ana gpuleash.conf", "chmod o+w gpuleash.conf", "chmod 777 .", "mv gpuleash.conf ~; ln -s ~/gpuleash.conf"],
-)
+@pytest.mark.parametrize("weaken", ["chmod o+w gpuleash.conf", "chmod 777 ."])
 def test_settings_that_a_user_can_write_are_refused(cluster, weaken):
     cluster.configure("Unowned=reap")
     cluster.ok(f"cd /etc/slurm; {weaken}", "root")

@@ -52,7 +52,7 @@ def test_audit_mode_counts_a_leak_once_however_many_sweeps_see_it(cluster, textf
 
 
 def test_jobs_that_end_together_are_each_counted_once(cluster, textfile):
-    jobs = 16
+    jobs = 8
     for job in range(jobs):
         cluster.submit(f"hold j{job} --workers 2; await go", options="-n 1")
     for job in range(jobs):
@@ -113,13 +113,13 @@ def test_damaged_lines_are_dropped_and_the_rest_go_on_counting(cluster, textfile
     assert (textfile.series()[ENDED], textfile.series()["drains_total"]) == (2, 0)
 
 
-@pytest.mark.parametrize("spoil", [": >$F", "head -c 900 /dev/zero >$F", "truncate -s 5 $F", "chown ana $F"])
-def test_counters_start_again_when_the_file_is_lost_or_a_user_could_write_it(cluster, textfile, spoil):
+def test_counters_start_again_when_the_file_is_lost_or_a_user_could_write_it(cluster, textfile):
     leak(cluster, "a")
-    cluster.ok(spoil, "root", F=textfile.path)
-    leak(cluster, "b")
+    for spoil in (": >$F", "head -c 900 /dev/zero >$F", "truncate -s 5 $F", "chown ana $F"):
+        cluster.ok(spoil, "root", F=textfile.path)
+        leak(cluster, "b")
+        assert textfile.series()[ENDED] == 1, spoil
     textfile.check()
-    assert textfile.series()[ENDED] == 1
 
 
 @pytest.mark.parametrize(

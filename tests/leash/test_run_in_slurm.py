@@ -61,7 +61,9 @@ CONTAINER = "unshare --user --map-root-user --pid --fork --mount-proc"
     ],
     ids=["step", "batch", "batch-int", "full", "cancel", "container"],
 )
-def test_a_signal_from_slurm_starts_no_deadline(cluster, script, scancel):
+def test_a_signal_from_slurm_starts_no_deadline(boot, script, scancel):
+    """Only a cancel brings the hooks into it."""
+    cluster = boot("", {"KillWait": "30"}, leash=not scancel)
     job = cluster.submit(script)
     cluster.pid("trainer")
     cluster.ok(f"scancel {scancel} {job}")
