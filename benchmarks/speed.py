@@ -27,6 +27,20 @@ fds = [(os.POSIX_SPAWN_DUP2, 0, fd) for fd in range(3, 100)]
 for _ in range(int(sys.argv[1])):
     os.posix_spawn("/bin/sleep", ["sleep", "900"], {}, file_actions=fds)
 """
+# `python -c "$LARGE" FILES THREADS [COMMAND ...]` opens files, and then sleeps in threads or becomes the command.
+LARGE = """
+import os, resource, sys, threading, time
+files, threads, command = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+resource.setrlimit(resource.RLIMIT_NOFILE, (files + 100, files + 100))
+for _ in range(files):
+    os.set_inheritable(os.open("/etc/passwd", os.O_RDONLY), True)
+if command:
+    os.execvp(command[0], command)
+for _ in range(threads - 1):
+    threading.Thread(target=time.sleep, args=(900,)).start()
+print("ready", flush=True)
+time.sleep(900)
+"""
 FORGOTTEN = {
     "monitor": "sh -c 'exec 9</dev/nvidia0; while date; do sleep 1; done'",
     "web server": "python3 -m http.server -b 127.0.0.1 6006",
@@ -284,6 +298,67 @@ def leftovers(product: Product) -> Iterator[Row]:
         yield Row("Its peak memory with 1,260", max(peaks), 1, HOOK_MIB, "MiB")
 
 
+def add_logins(cluster: Cluster, threads: int) -> None:
+    """Five processes outside Slurm, such as JVMs or an IDE's servers, with 1,000 open files each."""
+    logins = [cluster.start(f'exec python3 -IS -c "$LARGE" 1000 {threads}', LARGE=LARGE) for _ in range(5)]
+    until(lambda: all(login.out == "ready" for login in logins), "the logins to start")
+
+
+def threads_and_fds(product: Product) -> Iterator[Row]:
+    """A scan that read the fds through every thread would read 200 times as many."""
+    with Cluster(product, "") as threaded, Cluster(product, "") as single:
+        add_logins(threaded, 200)
+        add_logins(single, 1)
+
+        def job(cluster: Cluster) -> Callable[[], float]:
+            def measure() -> float:
+                seconds = stopwatch(cluster, 1, "srun --gres=gpu:1 true", user="ben")[0][0]
+                cluster.wait_gone()
+                return seconds
+
+            return measure
+
+        def epilog(cluster: Cluster) -> Callable[[], float]:
+            return lambda: stopwatch(cluster, 3, f"{cluster.hooks}/epilog")[0][0]
+
+        beside = "beside five logins with 200 threads and 1,000 fds each, against one thread each"
+        yield Row(f"Clean Epilog {beside}", *in_turn(7, epilog(threaded), epilog(single)), 3)
+        yield Row("`srun true` there", *in_turn(9, job(threaded), job(single)), 2)
+        assert not threaded.log(), threaded.log()
+    with Cluster(product, "GraceSeconds=0", {"Epilog": None}) as cluster:
+
+        def sweep(files: int) -> float:
+            job = cluster.submit(f'python3 -IS -c "$LARGE" {files} 1 hold leak --workers 126', LARGE=LARGE)
+            cluster.wait_gone(job)
+            assert cluster.pinned()
+            ((seconds, _),) = stopwatch(cluster, 1, f"{cluster.hooks}/epilog", job=job)
+            assert not cluster.pinned(), cluster.story()
+            return seconds
+
+        times = in_turn(3, lambda: sweep(10000), lambda: sweep(1000))
+        yield Row("An Epilog that ends 126 workers with 10,000 fds each, against 1,000 each", *times, 12)
+
+
+def spared_workers(product: Product) -> Iterator[Row]:
+    """A finished job's daemon and its workers stay for a running client, so every later Epilog meets them again."""
+
+    def later_epilog(cluster: Cluster, workers: int) -> Callable[[], float]:
+        forks = f"[os.fork() or idle() for _ in range({workers})]"
+        server = f"detach(); gpu(); ready(); {forks}; listen('door'); done(); idle()"
+        first = cluster.submit(f'act server "{server}"; await go')
+        cluster.submit("act client \"until('server.done'); call('door'); ready(); idle()\"")
+        cluster.pid("client")
+        cluster.write("go", "")
+        cluster.wait_gone(first)
+        return lambda: stopwatch(cluster, 1, f"{cluster.hooks}/epilog")[0][0]
+
+    with Cluster(product, "") as many, Cluster(product, "") as few:
+        times = in_turn(5, later_epilog(many, 1260), later_epilog(few, 126))
+        for cluster, workers in ((many, 1260), (few, 126)):
+            assert int(cluster.ok("pgrep -c -f '[a]ct server'")) == workers + 1, "not all of them were spared"
+        yield Row("A later Epilog beside 1,260 spared workers, against 126", *times, 12)
+
+
 MEASURES = (
     quiet_epilog,
     busy_epilog,
@@ -295,6 +370,8 @@ MEASURES = (
     next_job,
     ranks_together,
     leftovers,
+    threads_and_fds,
+    spared_workers,
 )
 
 

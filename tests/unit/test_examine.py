@@ -268,6 +268,15 @@ def test_a_look_that_runs_out_of_time_says_so_and_the_next_catches_up(start, mon
     assert (found[big.pid].unseen, found[big.pid].devices) == ("", {"full"})
 
 
+def test_a_look_that_runs_out_of_time_still_finds_a_device_where_a_sibling_has_it(start, monkeypatch):
+    first, second = (start(f"files(3000); os.open('{GPU}', 0); obey()") for _ in range(2))
+    assert first.ask("0") and second.ask("0") and first.look().devices
+    monkeypatch.setattr(examine, "LOOK_SECONDS", 0)
+    second.examiner = first.examiner
+    found = second.look()
+    assert (found.unseen, found.devices) == (examine.TOO_LARGE, {"full"})
+
+
 def test_work_that_makes_progress_outlasts_its_own_deadline_and_the_hooks(monkeypatch):
     def work(item):
         end = time.monotonic() + 3

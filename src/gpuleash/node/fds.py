@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 
+from gpuleash.node.deadline import TimeIsUp
 from gpuleash.node.proc import GONE
 
 TYPE_CHECKING = False
@@ -41,19 +42,27 @@ class Table:
     def read(self, directory: int, devices: Devices, pace: Pace) -> None:
         """readlink never touches the file's own filesystem, which may be dead. stat does."""
         names: list[str] = []
-        with os.scandir(directory) as entries:
-            for entry in pace(entries):
-                names.append(name := entry.name)
-                try:
-                    if _matters(link := os.readlink(name, dir_fd=directory), devices):
-                        self._add(int(name), link, directory, devices)
-                except PermissionError:
-                    _link(name, directory)  # Raises, unless it was only stat that failed.
-                except OSError:
-                    continue
+        try:
+            with os.scandir(directory) as entries:
+                for entry in pace(entries):
+                    names.append(entry.name)
+                    self._read_fd(entry.name, directory, devices)
+        except TimeIsUp:  # A fork has the GPU under the same number as its parent and its siblings.
+            for fd in list(devices.found_at)[-SMALL_TABLE:]:
+                self._read_fd(str(fd), directory, devices)
+            raise
         numbers = sorted(map(int, names))
         self.size, self.ends = len(numbers), numbers[:SAMPLE] + numbers[-SAMPLE:]
         self.free = sorted(set(range(self.size + SAMPLE)).difference(numbers))[:SAMPLE]
+
+    def _read_fd(self, name: str, directory: int, devices: Devices) -> None:
+        try:
+            if _matters(link := os.readlink(name, dir_fd=directory), devices):
+                self._add(int(name), link, directory, devices)
+        except PermissionError:
+            _link(name, directory)  # Raises, unless it was only stat that failed.
+        except OSError:
+            return
 
     def _add(self, fd: int, link: str, directory: int, devices: Devices) -> None:
         self._links[fd] = link
@@ -67,6 +76,7 @@ class Table:
                 self.writes[fd] = int(link[6:-1])
         elif name := devices.identify(link, os.stat(str(fd), dir_fd=directory)):
             self.devices.add(name)
+            devices.found_at[fd] = name
 
     def is_current(self, directory: int, devices: Devices, pace: Pace, has_run: bool) -> bool:
         """Whether a large table still has the same devices, sockets and pipes.

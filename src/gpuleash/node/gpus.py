@@ -39,6 +39,7 @@ class Devices:
                     self.files[os.path.realpath(path).removeprefix("/dev/")] = info
             except OSError:
                 continue
+        self.found_at: dict[int, str] = {}  # The fd numbers under which any process has had one of them.
         self._by_inode = {(info.st_dev, info.st_ino): name for name, info in self.files.items()}
         self._by_base = {name.rpartition("/")[2]: name for name in self.files}
         self._in_maps = {f"{os.major(d):02x}:{os.minor(d):02x} {i}".encode(): n for (d, i), n in self._by_inode.items()}

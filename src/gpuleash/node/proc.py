@@ -27,6 +27,7 @@ class Stat:
         pid, _, name = head.partition(b" (")
         self.name = decode(name)
         self.state = fields[0].decode()
+        self.ppid = int(fields[1])
         self.session = int(fields[3])
         self.terminal = fields[4] != b"0"
         self.flags = int(fields[6])
