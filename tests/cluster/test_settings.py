@@ -1,6 +1,5 @@
 """What each setting does. GraceSeconds is in test_letting_finish.py, and KillWaitSeconds in test_drain.py."""
 
-
 from lab.waiting import until
 
 DEATH_SIGNAL = "python3 -c 'import ctypes as c; n = c.c_int(); c.CDLL(None).prctl(2, c.byref(n)); print(n.value)'"

@@ -35,6 +35,7 @@ def test_gpu_check_passes(gpu, findings):
     findings["gpuleash gpu-check"] = f"\n{done.out}\n"
     assert done.code == 0 and done.out.splitlines()[-1].startswith("passed"), done.out + done.err
     assert re.search(r"^ReapAt=rank +safe with this driver$", done.out, re.MULTILINE)
+    assert re.search(r"^Closing in forks +works with this driver", done.out, re.MULTILINE)
 
 
 @pytest.mark.parametrize("percent", [10, 50, 90])

@@ -4,6 +4,7 @@
  *   MPS=1          the GPU is shared through MPS.
  *   FORK=frees     the memory does not pass to a forked child. With FORK=closes, nor does any device file.
  *   SIGNS=thread   how a context shows: thread (the default), mapping, inherited-mapping or none.
+ *   MAPS_MEMORY=1  a forked child keeps the memory through a mapping too.
  *   NO_UVM=1       it never opens nvidia-uvm.
  *   BLAME_FORKS=1  NVML lists a forked child.
  *   STALL=1        NVML blocks once the memory is taken.
@@ -199,6 +200,8 @@ int cuMemAlloc_v2(unsigned long long *address, size_t size)
 	if (size >> 20 > TOTAL_MIB)
 		return OUT_OF_MEMORY;
 	flock(lock = open_gpu(), LOCK_SH);
+	if (getenv("MAPS_MEMORY") && mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, lock, 0) == MAP_FAILED)
+		abort();
 	tell_nvml("held", minor, (size >> 20) + CONTEXT_MIB);
 	tell_nvml("blames", minor, getpid());
 	if (getenv("KNOB") && sscanf(getenv("KNOB"), "%31[^=]=%ld", knob, &value) == 2)

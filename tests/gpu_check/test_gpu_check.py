@@ -53,6 +53,7 @@ def test_a_leak_is_shown_found_ended_and_confirmed(machine):
     # A sweep gives NVML only a moment to start.
     slow = "GPU memory is unknown: NVML did not answer in time"
     assert section(done, "A sweep would log") in ("1324 MiB reclaimed, released", slow)
+    assert re.fullmatch(r"works .* 1324 MiB came back .* its 3 workers lived on", section(done, "Closing in forks"))
     assert not machine.pinned()
 
 
@@ -64,6 +65,16 @@ def test_what_a_forked_child_inherits_is_shown(machine):
     assert section(done, "Rank's maps").count("/dev/nvidia0") == 2 and " dc" in section(done, "Rank's maps")
     assert section(done, "Worker's maps").count("/dev/nvidia0") == 1 and " dc" not in section(done, "Worker's maps")
     assert "CUDA 12.4" in section(done, "Versions")
+
+
+@pytest.mark.parametrize(
+    ("env", "why"), [({"MAPS_MEMORY": 1}, "1324 MiB are still in use"), ({"NO_UVM": 1}, "still has /dev/nvidia0")]
+)
+def test_a_driver_whose_forks_cannot_give_up_the_memory_is_named_and_still_passes(machine, env, why):
+    done = check(machine, "--timeout 5", **env)
+    assert section(done, "Closing in forks").startswith("DOES NOT WORK") and why in section(done, "Closing in forks")
+    assert verdict(done) == (0, "passed")
+    assert not machine.pinned()
 
 
 def missing_signs(done):

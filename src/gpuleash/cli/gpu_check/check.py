@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from gpuleash.cli.gpu_check import inheritance
+from gpuleash.cli.gpu_check import forks, inheritance
 from gpuleash.cli.gpu_check.cuda import Device, NoGpu
 from gpuleash.cli.gpu_check.gauge import Gauge
 from gpuleash.cli.gpu_check.leak import WORKERS, Leak
@@ -55,10 +55,11 @@ def run(ordinal: int, mib: int, seconds: float) -> None:
             _show("ReapAt=rank", signs.verdict())
             leaked = gauge.pinned_mib(orphaned) if orphaned else 0
             _end_and_verify(leak, gauge, holders, mib, seconds)
-    if gauge.problem:
-        raise NotProven(f"the workers were found and ended, but {gauge.problem}")
-    if leaked < mib // 2:
-        raise NotProven(f"the workers held the device files, but only {max(leaked, 0)} MiB stayed in use with them")
+        if gauge.problem:
+            raise NotProven(f"the workers were found and ended, but {gauge.problem}")
+        if leaked < mib // 2:
+            raise NotProven(f"the workers held the device files, but only {max(leaked, 0)} MiB stayed in use with them")
+        _show("Closing in forks", forks.verdict(gauge, ordinal, mib, seconds))
 
 
 def _show(topic: str, *lines: str) -> None:

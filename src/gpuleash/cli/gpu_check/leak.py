@@ -13,6 +13,7 @@ from gpuleash.cli.gpu_check.cuda import CudaError, Device, Driver, NoGpu
 from gpuleash.hooks.table import RUN, Moment
 from gpuleash.kill.loop import Ending
 from gpuleash.kill.signal import send
+from gpuleash.leash import close_gpu_in_forks
 from gpuleash.model import DESCENT, END, Key, Process, Snapshot, Verdict
 from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
@@ -48,6 +49,9 @@ class Leak:
 
     def fill(self, size: int) -> None:
         self._ask("fill", size)
+
+    def close_gpu_in_forks(self) -> None:
+        self._ask("close_gpu_in_forks")
 
     def fork_workers(self) -> None:
         with _undisturbed():  # Or there could be workers whose pids nobody knows.
@@ -136,12 +140,22 @@ class _Rank:
     def _fill(self, size: int) -> None:
         self._driver.fill(size)
 
-    def _fork(self) -> list[Key]:
-        return [_key(os.fork() or self._be_worker()) for _ in range(WORKERS)]
+    def _close_gpu_in_forks(self) -> None:
+        close_gpu_in_forks()
 
-    def _be_worker(self) -> int:
+    def _fork(self) -> list[Key]:
+        """Returns once each worker has done whatever a fork does at birth."""
+        all_born, born = os.pipe()
+        workers = [_key(os.fork() or self._be_worker(born)) for _ in range(WORKERS)]
+        os.close(born)
+        with open(all_born, "rb") as pipe:
+            pipe.read()
+        return workers
+
+    def _be_worker(self, born: int) -> int:
         """It never calls CUDA. It leaves by itself if the check is killed."""
         try:
+            os.close(born)
             while proc.is_alive(*self._check):
                 time.sleep(WATCH_SECONDS)
         finally:

@@ -1,0 +1,55 @@
+"""Whether `close_gpu_in_forks` works with this driver: a second rank dies, and its workers get no signal."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from gpuleash.cli.gpu_check import inheritance
+from gpuleash.cli.gpu_check.cuda import CudaError, NoGpu
+from gpuleash.cli.gpu_check.gauge import Gauge
+from gpuleash.cli.gpu_check.leak import WORKERS, Leak
+from gpuleash.node import proc
+from gpuleash.node.nvml import MIB
+
+POLL_SECONDS = 0.02
+DOES_NOT_WORK = "DOES NOT WORK with this driver"
+
+
+def verdict(gauge: Gauge, ordinal: int, mib: int, seconds: float) -> str:
+    """Returns a line for people. The hooks do not need this to work, so it never fails the check."""
+    try:
+        with contextlib.closing(Leak(seconds)) as leak:
+            leak.count_devices()
+            leak.choose(ordinal)
+            leak.close_gpu_in_forks()
+            leak.fill(mib * MIB)
+            leak.fork_workers()
+            if kept := inheritance.fds(leak.workers[0][0]):
+                return f"{DOES_NOT_WORK}: a worker still has {', '.join(kept)}"
+            return _after_a_crash(leak, gauge, mib, seconds)
+    except BrokenPipeError:
+        raise
+    except (CudaError, NoGpu, OSError) as error:
+        return f"not proven: {error}"
+
+
+def _after_a_crash(leak: Leak, gauge: Gauge, mib: int, seconds: float) -> str:
+    before = gauge.read()
+    began = time.monotonic()
+    leak.crash()
+    while (after := gauge.read()) and (pinned := gauge.pinned_mib(after)) >= mib // 2:
+        if time.monotonic() > began + seconds:
+            return f"{DOES_NOT_WORK}: {pinned} MiB are still in use {seconds:g} s after SIGKILL for the rank"
+        time.sleep(POLL_SECONDS)
+    took = time.monotonic() - began
+    if not (before and after):
+        return f"not proven: {gauge.problem}"
+    if (returned := (before.used_mib or 0) - (after.used_mib or 0)) < mib // 2:
+        return f"not proven: the memory in use fell by only {max(returned, 0)} MiB"
+    if not all(proc.is_alive(*worker) for worker in leak.workers):
+        return "not proven: a worker has ended too"
+    return (
+        f"works with this driver: {returned} MiB came back {took:.2f} s after SIGKILL for a second rank, "
+        f"while its {WORKERS} workers lived on"
+    )
