@@ -6,17 +6,26 @@ import pytest
 PROGRAMS = Path(__file__).with_name("programs")
 
 
+def furnish(node):
+    for program in PROGRAMS.glob("*.py"):
+        node.write(program.name, program.read_text())
+    for command in ("torchrun", "ray"):
+        (node.directory / "bin" / command).symlink_to(Path(sysconfig.get_path("scripts"), command))
+    return node
+
+
+@pytest.fixture
+def machine(node):
+    """It has no Slurm and no hooks."""
+    return furnish(node)
+
+
 @pytest.fixture
 def site(boot):
     """Boots a cluster with Slurm's own KillWait, and gpuleash's default settings or no gpuleash at all."""
 
     def make(leash=True, **slurm):
-        cluster = boot("", {"KillWait": "30"} | slurm, leash=leash)
-        for program in PROGRAMS.glob("*.py"):
-            cluster.write(program.name, program.read_text())
-        for command in ("torchrun", "ray"):
-            (cluster.directory / "bin" / command).symlink_to(Path(sysconfig.get_path("scripts"), command))
-        return cluster
+        return furnish(boot("", {"KillWait": "30"} | slurm, leash=leash))
 
     return make
 

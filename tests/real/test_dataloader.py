@@ -1,20 +1,9 @@
 """A rank's forked workers inherit its GPU and its sockets, and hang on a full pipe once it is dead."""
 
 from lab.waiting import until
+from real.ranks import crash
 
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend static --master-addr 127.0.0.1"
-
-
-def crash(cluster, name="rank0"):
-    """Kill a rank once its workers have filled their pipe, as they have whenever the model is the slower part."""
-    rank, workers = cluster.pid(name), cluster.read(f"{name}.workers").split()
-
-    def stuck():
-        return "pipe_write" in cluster.ok(" ".join(["cat", *(f"/proc/{pid}/task/*/wchan" for pid in workers)]), "root")
-
-    until(stuck, "a worker to block")
-    cluster.kill(rank)
-    return workers
 
 
 def crash_and_cancel(cluster):
@@ -77,10 +66,14 @@ def crash_one_of_two_ranks(cluster):
 
 def test_without_gpuleash_one_rank_hangs_until_the_others_workers_are_killed(plain):
     _, other, workers = crash_one_of_two_ranks(plain)
-    # An idle worker notices that its rank is gone at its next wake-up, and then sticks on the pipe as it exits.
-    until(lambda: "futex" in plain.read(f"/proc/{workers[0]}/wchan"), "a worker to give up")
+
+    def all_have_given_up():
+        """A worker notices that its rank is gone at its next wake-up. It exits, unless it has a batch to deliver."""
+        return all(not plain.alive(pid) or "futex" in plain.read(f"/proc/{pid}/wchan") for pid in workers)
+
+    until(all_have_given_up, "the workers to give up")
     assert plain.alive(other) and plain.pinned(0)
-    plain.ok(f"kill -KILL {' '.join(workers)}")
+    plain.ok(f"kill -KILL {' '.join(filter(plain.alive, workers))}")
     plain.wait_dead(other)
 
 

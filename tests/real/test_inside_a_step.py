@@ -3,18 +3,10 @@
 import pytest
 
 from lab.waiting import until
+from real.ranks import SLOW, crash
 
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend static --master-addr 127.0.0.1 --max-restarts 1"
-SLOW = 300  # Seconds, for what has to import torch several times.
 EITHER_WAY = pytest.mark.parametrize("asks", [True, False], ids=["rank", "default"])
-
-
-def crash(cluster):
-    """Kill rank 0 once a worker has filled its pipe. An idle worker would notice, and leave by itself."""
-    rank = int(until(lambda: cluster.read("rank0.pid"), "the rank to train", SLOW))
-    threads = " ".join(f"/proc/{pid}/task/*/wchan" for pid in cluster.read("rank0.workers").split())
-    until(lambda: "pipe_write" in cluster.ok(f"cat {threads}", "root"), "a worker to block")
-    cluster.ok(f"rm rank0.pid; kill -KILL {rank}")
 
 
 def train_through_a_crash(cluster, script, asks, again):

@@ -1,4 +1,4 @@
-"""The recipes of docs/leash.md do no harm, and the ones that it warns of do."""
+"""The ties of docs/users.md do no harm, and the uses that it warns of do."""
 
 import zipfile
 from pathlib import Path

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import torch
@@ -97,6 +98,9 @@ for step in itertools.count():
     if step == 2 * args.workers:
         publish(f"{name}.workers", " ".join(str(worker.pid) for worker in multiprocessing.active_children()))
         publish(f"{name}.pid", os.getpid())
+    if os.path.exists(f"{name}.pause"):  # It has just asked a worker for a batch, and will never read that one.
+        os.rename(f"{name}.pause", f"{name}.paused")
+        threading.Event().wait()
     if agreed(stopping):
         save(model)
         break

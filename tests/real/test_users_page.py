@@ -1,0 +1,68 @@
+"""Each recipe of docs/users.md, as an ordinary user on a machine with no Slurm."""
+
+from lab.waiting import until
+from real.ranks import SLOW, crash
+
+CLOSING = "gpuleash run --close-gpu-in-forks --"
+TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend static --master-addr 127.0.0.1 --max-restarts 1"
+NO_MEMORY = "GPU 0 is out of memory"
+
+TAKE = "import stand_in; stand_in.open_gpu()"
+KILLED_WITH_A_POOL = f"""{TAKE}
+import concurrent.futures, multiprocessing, os
+pool = concurrent.futures.ProcessPoolExecutor(3)
+list(pool.map(abs, range(9)))
+stand_in.publish("pool", " ".join(str(worker.pid) for worker in multiprocessing.active_children()))
+os.kill(os.getpid(), 9)
+"""
+
+
+def train_through_a_crash(machine, command, again):
+    """`again` is the name under which the second attempt's rank 0 says that it trains."""
+    running = machine.start(command, GLOO_SOCKET_IFNAME="lo")
+    crash(machine)
+    until(lambda: machine.exists(f"{again}.pid") or NO_MEMORY in running.err, "the second attempt", SLOW)
+    machine.write("last-epoch", "")
+    return running.wait(SLOW)
+
+
+def test_a_retry_loop_gets_the_gpu_again(machine):
+    loop = "for try in 1 2 3; do gpuleash run -- python train.py && break; done"
+    done = train_through_a_crash(machine, loop, "rank0")
+    assert machine.exists("rank0.finished") and NO_MEMORY not in done.err, done.err
+    assert "that python left behind (GPU 0)" in done.err
+    assert not machine.pinned()
+
+
+def test_torchrun_restarts_a_rank_on_the_same_gpu(machine):
+    done = train_through_a_crash(machine, f"{CLOSING} {TORCHRUN} train.py --ddp --same-gpu", "rank0-restart1")
+    assert done.code == 0, done.err
+    assert machine.exists("rank0-restart1.finished") and machine.exists("rank1-restart1.finished")
+
+
+def test_torchrun_under_a_plain_run_restarts_onto_a_pinned_gpu(machine):
+    done = train_through_a_crash(machine, f"gpuleash run -- {TORCHRUN} train.py --ddp --same-gpu", "rank0-restart1")
+    assert done.code != 0 and NO_MEMORY in done.err
+
+
+def test_a_dataloaders_workers_feed_their_rank_and_outlive_it_without_its_gpu(machine):
+    machine.start(f"{CLOSING} sh -c 'python train.py; touch crashed; sleep 900'")
+    until(lambda: machine.exists("rank0.pid"), "the rank to train", SLOW)
+    assert machine.pinned()
+    workers = crash(machine)
+    machine.wait_file("crashed")
+    assert not machine.pinned() and any(map(machine.alive, workers))
+
+
+def in_new_kernels(machine, *cells):
+    """Returns how each cell went. Each has a kernel of its own, as after a restart."""
+    names = {f"CELL{number}": cell for number, cell in enumerate(cells)}
+    done = machine.start("python kernel.py " + " ".join(f'"${name}"' for name in names), **names).wait(SLOW)
+    assert done.code == 0, done.err
+    return done.out.split()
+
+
+def test_a_killed_kernels_pool_does_not_pin_the_gpu_after_one_call(machine):
+    first = f"from gpuleash import leash; leash.close_gpu_in_forks()\n{KILLED_WITH_A_POOL}"
+    assert in_new_kernels(machine, first, TAKE) == ["died", "ok"]
+    assert [machine.alive(pid) for pid in machine.read("pool").split()] == [True] * 3
