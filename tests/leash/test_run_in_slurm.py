@@ -130,9 +130,14 @@ def test_so_does_a_sweeps(boot):
     assert cluster.signals("trainer") == ["TERM"]
 
 
-@pytest.mark.parametrize("script", [f"{HANGS}; true", f"srun bash -c '{HANGS}; true'"], ids=["batch", "srun"])
+@pytest.mark.parametrize(
+    "script", [f"{HANGS}; true", f"srun bash -c '{HANGS} &>/dev/null; true'"], ids=["batch", "srun"]
+)
 def test_a_run_that_scancel_has_orphaned_starts_one_when_its_step_is_over(boot, script):
-    """The wrapper dies of the SIGTERM, and so Slurm's SIGKILL never comes."""
+    """The wrapper dies of the SIGTERM, and so Slurm's SIGKILL never comes.
+
+    An orphan that kept srun's output open would keep the step for 60 s more.
+    """
     cluster = boot(leash=False)
     job = cluster.submit(script)
     cluster.pid("trainer")
