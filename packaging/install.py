@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -18,17 +19,27 @@ from gpuleash.cli.install import InstallError, command, files, layout
 from gpuleash.cli.outcome import Refusal
 
 OFFLINE = "With no network, add WHEELS=DIR or DEPS=no: see docs/packaging.md"
+FIRST_PIP_FOR_OTHER_PYTHONS = 23  # By its --python.
+
+
+def pip_in(venv: Path) -> list[str | Path]:
+    """Make an empty venv, and return the command that runs pip there. Giving it a pip of its own takes seconds."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if int(importlib.metadata.version("pip").partition(".")[0]) >= FIRST_PIP_FOR_OTHER_PYTHONS:
+            call(sys.executable, "-m", "venv", "--without-pip", venv)
+            return [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    call(sys.executable, "-m", "venv", venv)
+    return [venv / "bin/python", "-m", "pip"]
 
 
 def fetch(code: Path, scratch: Path, wheels: str) -> None:
-    """gpuleash with its dependencies. The venv is only for its pip."""
+    """gpuleash with its dependencies."""
     source = f"from {wheels}" if wheels else f"from pip's index, which needs the network. {OFFLINE}"
     print(f"Taking gpuleash's Python dependencies {source}", flush=True)
     options = ["--no-index", "--find-links", os.path.abspath(wheels)] if wheels else []
     options += ["--quiet", "--disable-pip-version-check", "--no-cache-dir", "--no-compile", "--target", str(code)]
     os.environ.setdefault("PIP_RETRIES", "2")  # With pip's five, it takes a minute to find that there is no network.
-    call(sys.executable, "-m", "venv", scratch / "venv")
-    call(scratch / "venv/bin/python", "-m", "pip", "install", *options, ".")
+    call(*pip_in(scratch / "venv"), "install", *options, ".")
     for unused in ("bin", "share"):
         shutil.rmtree(code / unused, ignore_errors=True)
     for record in code.glob("*.dist-info/direct_url.json"):  # It names the checkout.

@@ -572,7 +572,7 @@ def test_a_script_that_a_reconfigure_put_in_the_hooks_way_is_found_out(healthy):
 
 def test_a_health_check_that_never_reaches_gpuleash_is_a_warning(healthy):
     cluster = behind(healthy, "health", "[ ! -e /run/go ] || {}", {"HealthCheckInterval": 1})
-    (finding,) = until(lambda: doctor(cluster)[1], "health to be overdue")
+    (finding,) = until(lambda: doctor(cluster, doctor_with("health"))[1], "health to be overdue")
     assert re.match("warning health: .*but it has not run", finding)
     cluster.change("touch /run/go")
     until(lambda: doctor(cluster) == (0, []), "a green doctor")

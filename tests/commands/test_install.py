@@ -93,9 +93,9 @@ def test_modes_do_not_depend_on_the_umask(node, quick, umask):
     assert set(node.ok("find /run/p -printf '%y%m\\n'").split()) == {"d755", "f644", "f755"}
 
 
-def test_installing_again_touches_nothing_but_mends_what_is_wrong(node, quick):
-    before = node.ok(f"{INSTALL} >/dev/null; {LISTING}", "root")
-    assert "Nothing changed" in node.ok(INSTALL, "root")
+def test_installing_again_touches_nothing_but_mends_what_is_wrong(node, copied, quick):
+    before = node.ok(f"{copied}; {LISTING}", "root")
+    assert "Nothing changed" in node.ok(INSTALL, "root")  # So the compiler gives the same plugin each time.
     assert node.ok(LISTING) == before
     node.ok(f"chown ana /run/p/libexec/gpuleash/prolog; chmod 644 /run/p/libexec/gpuleash/epilog; {quick}", "root")
     assert set(node.ok("stat -c %U%a /run/p/libexec/gpuleash/*").split()) == {"root755"}
@@ -142,11 +142,9 @@ def test_an_audit_needs_nothing_in_etc_slurm_and_outlasts_an_install_and_an_unin
     assert installed.ok("stat -c '%i %z' /run/p/etc/gpuleash.conf") == stamp
 
 
-def test_an_odd_prefix_reaps_and_passes_doctor(boot):
-    prefix = "/run/é$HOME;(a=b),{c}%s&"
-    cluster = boot(
-        prefix=prefix, prepare=lambda n: n.ok('cd /run; gpuleash install --prefix "x/../${P#/run/}/"', "root", P=prefix)
-    )
+def test_an_odd_prefix_reaps_and_passes_doctor(boot, quick):
+    prefix, install = "/run/é$HOME;(a=b),{c}%s&", f"cd /run; {quick}" + ' --prefix "x/../${P#/run/}/"'
+    cluster = boot(prefix=prefix, prepare=lambda node: node.ok(install, "root", P=prefix))
     cluster.ok("srun hold left")
     cluster.wait_dead(cluster.pid("left"))
     cluster.ok(doctor_with("installation", "hooks", "shim"), "root")
@@ -185,11 +183,11 @@ def test_headers_of_another_release_get_a_warning(node):
     assert done.code == 0 and "the plugin is for Slurm 21.08" in done.err
 
 
-def test_an_upgrade_under_a_running_job_harms_nothing_and_still_reaps(installed):
+def test_an_upgrade_under_a_running_job_harms_nothing_and_still_reaps(installed, quick):
     job = installed.submit("srun bash -c 'hold left; await go'; echo step $? >result; await end")
     installed.pid("left")
-    for release in ("8.0", "9.0"):
-        upgrade(installed, f"CFLAGS=-DRELEASE={release}\\ -g {INSTALL}", release)
+    upgrade(installed, f"CFLAGS=-g {INSTALL}", "8.0")  # Each of the two replaces the plugin with another.
+    upgrade(installed, quick, "9.0")
     assert installed.untouched("left")
     installed.write("go", "")
     installed.wait_dead(installed.pid("left"))

@@ -86,6 +86,12 @@ def admin(boot):
 
 
 @pytest.fixture(scope="session")
+def prebuilt(product):
+    """The option that spares an install the compiler's wait."""
+    return f"--shim={product.prefix}/lib/gpuleash/spank_gpuleash.so"
+
+
+@pytest.fixture(scope="session")
 def workshop():
     """A directory that nodes can read. What is built there serves every process, until the sources change."""
     sources = (CHECKOUT / name for name in SOURCES.split())

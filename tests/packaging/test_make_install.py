@@ -24,12 +24,12 @@ def succeeds(done):
     return done.out
 
 
-def test_under_opt_it_audits_and_then_reaps_and_passes_doctor(admin, make):
-    said = succeeds(make(admin.cluster, f"install PREFIX=/opt/gpuleash MODE=audit {OWN_PACKAGES}"))
+def test_under_opt_it_audits_and_then_reaps_and_passes_doctor(admin, make, prebuilt):
+    said = succeeds(make(admin.cluster, f"install PREFIX=/opt/gpuleash MODE=audit {OWN_PACKAGES} ARGS={prebuilt}"))
     assert said.startswith("Mode is audit")
     admin.add_lines(said)
     assert not admin.leak_is_ended("audited") and admin.cluster.log("leak")
-    admin.ok("/opt/gpuleash/bin/gpuleash install --mode enforce")
+    admin.ok("sed -i s/Mode=audit/Mode=enforce/ /opt/gpuleash/etc/gpuleash.conf")
     assert admin.leak_is_ended("a")
     admin.ok("/opt/gpuleash/bin/gpuleash doctor")
     assert [name for name in admin.added_files() if not name.startswith("/opt/gpuleash")] == []
@@ -53,8 +53,10 @@ def test_a_user_stages_under_destdir_what_works_once_root_has_copied_it(admin, m
 
 
 def test_with_no_network_it_says_what_it_needs_and_leaves_nothing(node, make):
+    """This node's Python has no pip either, so the venv has to bring its own."""
+    node.ok("mount -t tmpfs lab /usr/lib/python3/dist-packages", "root")
     done = make(node, "install PREFIX=/run/p PIP_INDEX_URL=http://localhost:9 PIP_CONFIG_FILE=/dev/null")
-    assert done.code != 0 and "needs the network" in done.out and "WHEELS=DIR" in done.out
+    assert done.code != 0 and "needs the network" in done.out and "WHEELS=DIR" in done.out and "hatchling" in done.err
     assert not node.exists("/run/p")
 
 
@@ -72,22 +74,22 @@ def test_one_that_cannot_work_says_why_and_leaves_nothing(node, make, arguments,
     assert node.ok("find /run -maxdepth 1 -name 'p*'") == ""
 
 
-def test_a_link_to_a_venvs_command_is_replaced_and_a_failed_upgrade_keeps_the_new_one(node, make):
+def test_a_link_to_a_venvs_command_is_replaced_and_a_failed_upgrade_keeps_the_new_one(node, make, prebuilt):
     node.ok("mkdir -p /run/p/bin; echo theirs >/run/theirs; ln -s /run/theirs /run/p/bin/gpuleash", "root")
     succeeds(make(node, "uninstall PREFIX=/run/p"))
     assert node.ok("cat /run/p/bin/gpuleash") == "theirs"
-    succeeds(make(node, f"install PREFIX=/run/p {OWN_PACKAGES}"))
+    succeeds(make(node, f"install PREFIX=/run/p {OWN_PACKAGES} ARGS={prebuilt}"))
     assert node.read("/run/theirs") == "theirs\n"
     before = node.ok(FILES.format("/run/p"))
     assert make(node, f"install PREFIX=/run/p {OWN_PACKAGES} CC=/none/cc", version="1.1").code != 0
     assert (node.ok("/run/p/bin/gpuleash --version"), node.ok(FILES.format("/run/p"))) == ("gpuleash 1.0", before)
 
 
-def test_each_prefix_has_its_own_command_which_uninstalls_only_that_prefix(admin, make):
+def test_each_prefix_has_its_own_command_which_uninstalls_only_that_prefix(admin, make, prebuilt):
     cluster = admin.cluster
-    admin.add_lines(succeeds(make(cluster, f"install {OWN_PACKAGES}")))
+    admin.add_lines(succeeds(make(cluster, f"install {OWN_PACKAGES} ARGS={prebuilt}")))
     before = admin.added_files()
-    succeeds(make(cluster, f"install PREFIX=/opt/trial {OWN_PACKAGES}", version="1.1"))
+    succeeds(make(cluster, f"install PREFIX=/opt/trial {OWN_PACKAGES} ARGS={prebuilt}", version="1.1"))
     assert admin.ok("gpuleash --version; /opt/trial/bin/gpuleash --version") == "gpuleash 1.0\ngpuleash 1.1"
     assert "Removed gpuleash from /opt/trial" in admin.ok("/opt/trial/bin/gpuleash uninstall")
     succeeds(make(cluster, "uninstall PREFIX=/opt/trial"))

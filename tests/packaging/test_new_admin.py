@@ -58,20 +58,20 @@ def test_the_readme_word_for_word_goes_from_audit_to_warn_to_enforce(admin, clon
     assert admin.slurm_works()
 
 
-def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone):
+def test_from_a_clone_to_a_green_doctor_and_a_reaped_leak_and_back(admin, clone, prebuilt):
     cluster = admin.cluster
     assert not admin.leak_is_ended("stock")
     for name in ("stock", "stock-job"):
         cluster.kill(cluster.pid(name))
 
-    def make_install(version, options=""):
+    def make_install(version, options):
         command = f"umask 077; make -C {clone(version)} install DEPS=no PYTHON={sys.executable} {options}"
         done = cluster.start(command, "root").wait(600)
         assert done.code == 0, done.err
         assert admin.ok("gpuleash --version") == f"gpuleash {version}"
         return done.out
 
-    admin.add_lines(make_install("1.1"))
+    admin.add_lines(make_install("1.1", f"ARGS={prebuilt}"))
     admin.ok("gpuleash doctor")
     assert admin.leak_is_ended("a")
     cluster.ok("/usr/local/bin/gpuleash status && srun --gpuleash=job true")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from gpuleash import settings
 from gpuleash.cli.doctor import RECONFIGURE, Findings, error, ok, warning
 from gpuleash.cli.doctor.patient import Patient
-from gpuleash.hooks import sweep
 from gpuleash.node import deadline, slurmconf
 
 UNLIMITED = 65534  # And above. It is Slurm's default for the scripts' timeouts.
@@ -68,6 +67,8 @@ def _preemption(patient: Patient, chosen: settings.Settings, partition: str, gra
 
 
 def _script_timeouts(patient: Patient, chosen: settings.Settings, where: str) -> Findings:
+    from gpuleash.hooks import sweep  # It brings all of the hooks' code, which no other check needs.
+
     waits = chosen.grace_seconds + chosen.kill_wait_seconds
     longest = deadline.FIRST_SECONDS + waits + sweep.SPARE_SECONDS
     own_keys = ("PrologTimeout", "EpilogTimeout")
