@@ -1,4 +1,4 @@
-"""Everything that the rule may use, as frozen data. Times are seconds since boot, as in /proc/PID/stat."""
+"""Everything that the rule may use, as frozen records. Times are seconds since boot, as in /proc/PID/stat."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ import os
 
 TYPE_CHECKING = False  # Importing typing or dataclasses would double the cost of a clean hook.
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import TypeVar
+    from collections.abc import Iterable, Mapping
+    from typing import Any, TypeVar
 
     from typing_extensions import dataclass_transform
-
-    from gpuleash.hooks.table import Moment
-    from gpuleash.settings import Settings
 
     Self = TypeVar("Self", bound="Frozen")
 else:
@@ -27,38 +24,210 @@ LONG_AGO, NEVER = float("-inf"), float("inf")
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 TASK_BITS = 16  # The low bits of a mark. The rest is the step's id: see spank_gpuleash/gpuleash.h.
 STEP_NAMES = {0xFFFFFFFB: "batch", 0xFFFFFFFA: "interactive"}
-NOBODY = (65534, 65535, 4294967294, 4294967295)
+NOBODY_UIDS = (65534, 65535, 4294967294, 4294967295)
 DYNAMIC_USERS = range(61184, 65520)  # systemd's DynamicUser=
+UNKNOWN_GPUS = "?"  # In place of Slurm's indexes.
+UNKNOWN_PID = 0  # In place of a client's.
 
+# What the rule decides to do with a process. The log gives it as `action`.
 END, SPARE, REPORT, CANNOT_SEE = "end", "spare", "report", "cannot-see"
 
 # What says whose a process is. The log gives the number, as `row`.
-PROTECTED, DESCENT, MARK, ENVIRONMENT, NO_EVIDENCE = 1, 2, 3, 4, 5
+EXEMPT, DESCENT, MARK, ENVIRONMENT, NO_EVIDENCE = 1, 2, 3, 4, 5
 
-# What sweeps have done to a process, as kinds of claim.
-SEEN = "seen"  # Found it to be a leftover.
-SHARED, UNSHARED = "shared", "unshared"  # Spared it for running work, and later found that work gone.
-WORKED = "worked"  # Saw it compute or write.
-RELAYED = "relayed"  # Sent SIGTERM to a process above it, which may pass that on.
-TERM, KILL = "term", "kill"
+# What the history can note of a process. These are part of file names under /run.
+SEEN = "seen"  # It was found to be a leftover.
+IN_USE, NO_LONGER_IN_USE = "shared", "unshared"
+WORKED = "worked"
+TERM, KILL = "term", "kill"  # gpuleash sent it that signal.
+TERM_ABOVE = "relayed"  # gpuleash sent SIGTERM to a process above it, which may pass that on.
+TRESPASS = "trespass"  # Its running job was found on a GPU that it was not given.
+
+# The reasons for which a leftover is spared while running work uses it.
+IN_USE_REASONS = ("has-client", "on-jobs-gpu", "runs-for-job", "shared-terminal")
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Frozen:
+    """A record whose fields are the names that its class annotates."""
+
+    _fields = frozenset[str]()
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = frozenset(cls.__annotations__)
+
     def __init__(self, **fields: object) -> None:
+        if not self._fields.issuperset(fields):
+            raise TypeError(f"a {type(self).__name__} has no field {min(fields.keys() - self._fields)}")
         self.__dict__.update(fields)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is frozen")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other.__dict__ == self.__dict__
+        if type(other) is not type(self):
+            return False
+        if self.__dict__.keys() == other.__dict__.keys():
+            return self.__dict__ == other.__dict__
+        return all(getattr(self, name) == getattr(other, name) for name in self._fields)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(**{self.__dict__})"
 
     def but(self: Self, **changes: object) -> Self:
         return type(self)(**{**self.__dict__, **changes})
+
+
+# What the admin has chosen
+
+CHOICES = {  # The gentlest comes last.
+    "mode": ["enforce", "warn", "audit", "off"],
+    "reap_at": ["rank", "step", "job"],
+    "scope": ["all", "gpu"],
+    "unowned": ["reap", "adopt", "report"],
+}
+
+
+class Settings(Frozen):
+    """The defaults. docs/settings.md explains each."""
+
+    mode: str = "enforce"
+    reap_at: str = "step"
+    scope: str = "all"
+    unowned: str = "report"
+    exempt_users: tuple[str, ...] = ()
+    exempt_programs: tuple[str, ...] = ()
+    grace_seconds: float = 30.0
+    kill_wait_seconds: float = 60.0
+    drain: bool = True
+    devices: tuple[str, ...] = ()
+    log_file: str = "/var/log/gpuleash.jsonl"
+    metrics_file: str = ""
+    partitions: Mapping[str, Settings] = {}
+    hostlists: tuple[str, ...] = ()  # Those of the NodeName lines, for `doctor` to check.
+
+    @property
+    def is_off(self) -> bool:
+        return all(each.mode == "off" for each in (self, *self.partitions.values()))
+
+    def of_partition(self, name: str | None) -> Settings:
+        """A job that was submitted to `a,b` gets only what both allow, and one with no name what all allow."""
+        if not self.partitions:
+            return self
+        if name:
+            rivals = [self.partitions.get(each, self) for each in name.split(",")]
+        else:
+            rivals = [self, *self.partitions.values()]
+        if len(rivals) == 1:
+            return rivals[0]
+        fields = self._fields - {"partitions", "hostlists"}
+        return Settings(**gentlest([{field: getattr(each, field) for field in fields} for each in rivals]))
+
+
+def gentlest(rivals: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of each setting that any of them has, the value that does least."""
+    blend: dict[str, Any] = {}
+    for field in {field for rival in rivals for field in rival}:
+        values = [rival[field] for rival in rivals if field in rival]
+        if field in CHOICES:
+            blend[field] = max(values, key=CHOICES[field].index)
+        elif field == "drain":
+            blend[field] = all(values)
+        elif field.endswith("_seconds"):
+            blend[field] = max(values)
+        elif field.startswith("exempt_"):
+            blend[field] = tuple(dict.fromkeys(entry for entries in values for entry in entries))
+        else:  # It is for the whole node, so they agree.
+            blend[field] = values[0]
+    return blend
+
+
+# Why gpuleash is looking
+
+
+class Request(Frozen):
+    """`gpuleash reap --orphans`."""
+
+    uid: int  # Who asks.
+    job: int | None = None  # The one that they name, or else the one that they are in.
+    gpu: int | None = None
+    pids: frozenset[int] = frozenset()
+    chosen: frozenset[Key] = frozenset()  # The processes that all this turned out to mean.
+
+
+class Command(Frozen):
+    """How the command of `gpuleash run` ended."""
+
+    pid: int
+    ended_at: float
+    failed: bool = False  # And not of a request to stop.
+    left_a_holder: bool = False
+    had_sigterm: frozenset[int] = frozenset()  # Pids, as are the next three.
+    may_have_had_request: frozenset[int] = frozenset()
+    missed_request: frozenset[int] = frozenset()  # The run was told to stop, and these were not.
+    in_other_runs: frozenset[int] = frozenset()  # Clients whose own `gpuleash run` is still running its command.
+
+
+class Hook(Frozen):
+    """When gpuleash looks, and how long its caller waits. hooks/table.py has every hook."""
+
+    name: str  # As in the log.
+    looks_at: str = ""  # Which steps.
+    looks_at_tasks: bool = False  # It also looks into running steps.
+    waits_for: str = ""  # Which leftovers.
+    unmarked: bool = False  # It also looks at ordinary users' processes that have no mark.
+    daemons: bool = False  # And at system accounts'.
+    asks_after: float = NEVER  # It asks the controller about a holder's job that has had no step for this long.
+    audits_records: bool = False  # And about every job that has records and no step.
+    ends: bool = True  # False if it only looks.
+    drains: bool = False
+    resumes: bool = False  # It lifts drains, and sets the gauges.
+    has_stderr: bool = False  # Its stdout is the step's stderr.
+    opens_job: bool = False
+    precedes_work: bool = False  # A job or a step waits to start.
+    closes_tasks: bool = False  # Some tasks have failed.
+    closes_step: bool = False
+    closes_job: bool = False
+    after_sigkill: bool = False  # Slurm has sent the step SIGKILL.
+    watches_ranks: bool = False
+    seconds: float = NEVER  # How long it may go on.
+
+    # What this call is about.
+    time: float = 0.0
+    node: str = ""
+    cluster: str | None = None
+    job: int | None = None  # The job that begins or ends.
+    gpus: str | None = None  # Slurm's indexes of that job's.
+    step: int | None = None
+    tasks: frozenset[int] = frozenset()  # Those that have just failed.
+    limit: float = NEVER  # How long the shim waits. After SIGKILL, how long Slurm can wait without draining.
+
+    # For a command.
+    only_job: int | None = None
+    only_step: int | None = None
+    only_uid: int | None = None  # Without root: the caller.
+    request: Request | None = None
+    force: bool = False
+    dry_run: bool = False
+
+    @property
+    def writes(self) -> bool:
+        """Whether it may write under /run and to the log."""
+        return self.only_uid is None and not self.dry_run
+
+    @property
+    def needs_the_controller(self) -> bool:
+        """Whether only the controller's word ends an owner, as it does for a user without root."""
+        return self.only_uid is not None and self.ends
+
+    def closes(self, process: Process) -> bool:
+        """Whether the step or task whose mark the process has is the one that has just ended."""
+        if process.step_id != self.step:
+            return False
+        return self.closes_step or (self.closes_tasks and process.task in self.tasks)
+
+
+# What is on the node
 
 
 class Process(Frozen):
@@ -75,7 +244,7 @@ class Process(Frozen):
     handles_term: bool | None = False  # It catches or blocks SIGTERM. None where /proc does not say.
     wakes: int | None = None  # Its main thread's context switches. None where /proc does not count them.
 
-    # The rest is read only of suspects.
+    # The rest is read only of the processes that a scan is about, and not of their ancestors.
     start: int | None = None  # Clock ticks since boot.
     session: int = 0
     terminal: bool = False
@@ -85,8 +254,6 @@ class Process(Frozen):
     written: int = 0  # Bytes.
     running: bool = False  # A thread has a CPU, or waits for one.
     on_disk: bool = False  # A thread waits for a disk. A long fsync uses no CPU time.
-    jammed: bool = False  # A thread is blocked on a full pipe whose other end this process holds itself.
-    queued: bool = False  # It holds both ends of a pipe, and a thread waits for a pipe or a lock.
     threads: int = 1  # Those that have not ended.
     # The next four are read only of a fork. If /proc does not say which pipe, they have all that it may be.
     blocked_writing: frozenset[int] = frozenset()  # The inodes of the pipes that a thread is blocked writing to.
@@ -95,7 +262,7 @@ class Process(Frozen):
     main_is_blocked: bool = False  # Its main thread is one of those three.
     program: str | None = None
     script: str | None = None  # If the program is an interpreter: the script's absolute path, or the module's name.
-    devices: frozenset[str] = frozenset()
+    devices: frozenset[str] = frozenset()  # The GPU files that it has open or mapped, by their names under /dev.
     has_context: bool = False  # It shows the signs of a CUDA context of its own.
     sockets: frozenset[int] = frozenset()  # Inodes, as are the next two.
     reads: frozenset[int] = frozenset()  # Pipes.
@@ -117,6 +284,16 @@ class Process(Frozen):
         return self.uid == 0 and self.program_name == "slurmstepd"
 
     @property
+    def is_multiplexer(self) -> bool:
+        """tmux or screen. Whoever fakes this only keeps their own processes."""
+        return self.program_name.lower().replace(":", "-").partition("-")[0] in ("tmux", "screen")
+
+    @property
+    def leads_session(self) -> bool:
+        """As a daemon does, and a worker does not."""
+        return self.session == self.pid
+
+    @property
     def key(self) -> Key:
         return self.pid, self.start or 0
 
@@ -133,26 +310,33 @@ class Process(Frozen):
         return self.mark & ((1 << TASK_BITS) - 1)
 
 
-class Trace(Frozen):
-    """What a process has done while it was watched."""
+class Activity(Frozen):
+    """What a process has done while this sweep has watched it. kill/activity.py says what counts."""
 
     first: Process
     latest: Process
-    active: float  # When it was last seen to run at all, or first seen.
-    stirred: bool = False  # It has been seen to run.
-    calm: tuple[float, float]  # Since when it has had the same sockets and under a tenth of a CPU, and its CPU time.
+    seen_at: float
+    idle_since: float  # It has neither worked nor woken its main thread.
+    only_polls_since: float  # It has neither worked nor changed its sockets.
+    cpu_sample: tuple[float, float]  # A recent time, and its CPU seconds then.
+    has_worked: bool = False
+    opened_gpu_at: float = LONG_AGO
 
-    @staticmethod
-    def after(before: Trace | None, process: Process, now: float) -> Trace:
-        if before is None:
-            return Trace(first=process, latest=process, active=now, calm=(now, process.cpu))
-        if process.cpu == before.latest.cpu and not (process.running or process.on_disk):
-            return before
-        since, cpu = before.calm
-        toils = (
-            process.on_disk or process.sockets != before.latest.sockets or process.cpu - cpu > 0.1 * max(now - since, 1)
-        )
-        return before.but(latest=process, active=now, stirred=True, calm=(now, process.cpu) if toils else before.calm)
+
+class Socket(Frozen):
+    """A stream socket that listens, or is connected."""
+
+    listens: bool = False
+    peers: tuple[int, ...] = ()  # Inodes. Empty if the other end is on another machine, or cannot be known.
+    outbound: bool = False  # This end connected to a server.
+    local: bool = True
+
+
+class GpuMemory(Frozen):
+    """What NVML says. A GPU is the N of /dev/nvidiaN."""
+
+    listed: Mapping[int, frozenset[int]] = {}  # By pid, the GPUs on which NVML lists it.
+    unexplained: frozenset[int] = frozenset()  # The GPUs that have, or may have, memory that no live pid explains.
 
 
 class Step(Frozen):
@@ -171,7 +355,7 @@ class Step(Frozen):
     keep: bool = False  # Its leftovers belong to the job.
     by_rank: bool = False  # It asked for ReapAt=rank.
     swept: bool = False  # No sweep has work left on it until its job ends.
-    gpus: str | None = None  # Slurm's indexes, if known.
+    gpus: str | None = None  # Slurm's indexes, or UNKNOWN_GPUS. None in the records of the first release's shim.
     partition: str = ""
     user: str = ""
     array: str = ""  # Such as 123_4.
@@ -183,6 +367,11 @@ class Step(Frozen):
     @property
     def name(self) -> str:
         return STEP_NAMES.get(self.number, str(self.number))
+
+    @property
+    def is_whole_job(self) -> bool:
+        """The batch script and salloc's shell have all of the job's GPUs."""
+        return self.number in STEP_NAMES
 
 
 class Job(Frozen):
@@ -197,6 +386,10 @@ class Job(Frozen):
     user: str = ""
     gpus: str = ""  # Slurm's indexes.
     partition: str = ""
+
+    @property
+    def awaits_epilog(self) -> bool:
+        return (self.began or 0) > (self.ended or 0)
 
 
 class Records(Frozen):
@@ -213,6 +406,12 @@ class Records(Frozen):
 
     def job(self, job: int | None, node: str = "") -> Job | None:
         return next((record for record in self.jobs.get(job or 0, ()) if node in ("", record.node)), None)
+
+    def every_job(self) -> list[Job]:
+        return [record for records in self.jobs.values() for record in records]
+
+    def steps_of(self, job: int | None) -> list[Step]:
+        return [step for step in self.steps.values() if step.job == job]
 
 
 class JobAnswer(Frozen):
@@ -231,24 +430,17 @@ class Running(Frozen):
     job: int
     uid: int
     began: float
-    gpus: str  # Slurm's indexes.
+    gpus: str = ""  # For one with no records: Slurm's indexes, from a task's environment.
 
 
-class Claim(Frozen):
+class Note(Frozen):
+    """One entry in a process's history."""
+
     time: float
     sweeper: Key = (0, 0)
     job: int | None = None
     devices: frozenset[str] = frozenset()
-    owner: int = 0  # As Verdict.owner.
-
-
-class Socket(Frozen):
-    """A stream socket that listens, or is connected."""
-
-    listens: bool = False
-    peers: tuple[int, ...] = ()  # Inodes. Empty if the other end is on another machine, or cannot be known.
-    outbound: bool = False  # This end connected to a server.
-    local: bool = True
+    owner_id: int = 0
 
 
 class Site(Frozen):
@@ -264,45 +456,41 @@ class Site(Frozen):
     serial: bool = False  # PrologFlags=Serial.
     srun_patience: float = 20.0  # How long srun waits for a Prolog.
 
-    def gpus(self, indexes: str | None) -> frozenset[int] | None:
-        """Slurm's "0,2" as minors, or None where Slurm does not say."""
-        if indexes is None or not (self.gres or indexes):
-            return None
-        numbers, minors = slurm_indexes(indexes), self.minors or ()
-        return None if any(n >= len(minors) for n in numbers) else frozenset(minors[n] for n in numbers)
-
 
 class Snapshot(Frozen):
-    """One look at the node."""
+    """One scan of the node."""
 
     now: float
-    moment: Moment
+    hook: Hook
     settings: Settings
     records: Records = Records()
     site: Site = Site()
     uid_min: int = 1000
-    suspects: Mapping[int, Process] = {}
-    tree: Mapping[int, Process] = {}  # The suspects, their clients, and the ancestors of both.
-    settled: bool = True  # No suspect can have slipped past this look.
+    processes: Mapping[int, Process] = {}  # Those that the hook looks at.
+    tree: Mapping[int, Process] = {}  # Those, their clients, and the ancestors of both.
+    settled: bool = True  # No process that the hook looks at can have slipped past this scan.
     live: frozenset[int] = frozenset()  # The ids of the steps that are not over.
     adopters: frozenset[int] = frozenset({1})  # The pids that jobs' orphans go to.
     own: frozenset[int] = frozenset()  # This gpuleash, what it was started from, and sweeps' helpers.
-    bystanders: frozenset[Key] = frozenset()  # What the moment judges, and held no GPU at an earlier look.
-    claims: Mapping[tuple[int, int, str], Claim] = {}
-    traces: Mapping[Key, Trace] = {}
-    sockets: Mapping[int, Socket] = {}  # The suspects'.
-    clients: Mapping[int, tuple[int, ...]] = {}  # By inode, the pids of the same user at the other ends.
-    running: Mapping[int, Running] = {}
-    answers: Mapping[int, JobAnswer] = {}
-    jobs_of: Mapping[int, tuple[float, Mapping[int, JobAnswer]]] = {}  # By uid: when asked, and their jobs here.
+    sockets: Mapping[int, Socket] = {}  # By inode.
+    clients: Mapping[int, tuple[int, ...]] = {}  # By inode, the same user's pids that hold the other ends.
+    memory: GpuMemory | None = None  # None where NVML does not say.
+    unrecorded: tuple[Running, ...] = ()  # Jobs with a task under a slurmstepd that has no record.
+    answers: Mapping[int, JobAnswer] = {}  # By job.
+    job_gpus: Mapping[int, str] = {}  # By job: Slurm's indexes, from the controller.
+    jobs_of: Mapping[int, frozenset[int]] = {}  # By uid: the jobs that the controller has, or lately had, here.
+    jobs_asked_at: float = LONG_AGO
     exempt_as: Mapping[int, Mapping[str, bool | None]] = {}  # By uid and entry of ExemptUsers. None: unknown.
     real_paths: Mapping[str, str] = {}  # Of the entries of ExemptPrograms.
-    blamed: frozenset[int] = frozenset()  # The pids for which NVML lists memory.
-    pinned: frozenset[int] | None = None  # GPUs with memory that no live pid explains. None: NVML does not say.
-    once_pinned: bool = False  # At some look, a leftover was shown to pin memory.
+    command: Command | None = None  # Under `gpuleash run`, all of `processes` are this command's.
 
-    def claim(self, process: Process, kind: str) -> Claim | None:
-        return self.claims.get((process.pid, process.start or 0, kind))
+    # What is remembered from earlier scans.
+    history: Mapping[tuple[int, int, str], Note] = {}
+    activity: Mapping[Key, Activity] = {}
+    had_no_gpu: frozenset[Key] = frozenset()  # Of the step or task that the hook closes.
+
+    def note(self, process: Process, kind: str) -> Note | None:
+        return self.history.get((process.pid, process.start or 0, kind))
 
     def marked_step(self, process: Process) -> Step | None:
         """Anyone can set any mark, so it counts only for the step's own user."""
@@ -312,31 +500,17 @@ class Snapshot(Frozen):
     def step_under(self, stepd: Process) -> Step | None:
         return next((step for step in self.records.steps.values() if step.stepd == stepd.key), None)
 
-    def live_steps(self, job: int) -> list[Step]:
+    @property
+    def hook_step(self) -> Step | None:
+        return self.records.steps.get(self.hook.step or 0)
+
+    @property
+    def callers_indexes(self) -> frozenset[int]:
+        """Slurm's indexes of the GPUs of the step or the job that the hook is about."""
+        return slurm_indexes((self.hook_step.gpus if self.hook_step else self.hook.gpus) or "")
+
+    def live_steps(self, job: int | None) -> list[Step]:
         return [step for step in map(self.records.steps.__getitem__, self.live) if step.job == job]
-
-    def epilog_time(self, job: int, node: str, born: float) -> float | None:
-        """When slurmd ran the Epilog for the run of `job` that was going on at `born`."""
-        record = self.records.job(job, node)
-        if record is None or record.ended is None or born > record.ended:
-            return None
-        outlived = any(step.born <= record.ended and step.node == record.node for step in self.live_steps(job))
-        return None if outlived else record.ended
-
-    def job_end(self, step: Step) -> float | None:
-        """When the run of the job that the step was part of ended, if that is known."""
-        ended, answer = self.epilog_time(step.job, step.node, step.born), self.answers.get(step.job)
-        if ended is not None or answer is None or step.id in self.live:
-            return ended
-        if answer.over and step.born <= answer.asked and not self.live_steps(step.job):
-            return LONG_AGO if answer.ended is None else answer.ended + 1
-        # A requeue whose Epilog was lost. The job waits again, or the node and the controller saw a later run begin.
-        if answer.state == "PENDING" and step.born <= answer.asked and not self.live_steps(step.job):
-            return step.ended or answer.asked
-        record = self.records.job(step.job, step.node)
-        if record and record.began and answer.started and step.born < min(record.began, answer.started):
-            return step.ended or record.began
-        return None
 
     def settings_of(self, job: int | None, step: Step | None = None) -> Settings:
         """The Prolog's word on the partition comes first: a step's is from the user's environment."""
@@ -344,17 +518,16 @@ class Snapshot(Frozen):
         return self.settings.of_partition((record and record.partition) or (step and step.partition) or None)
 
     def array_of(self, job: int | None) -> str | None:
-        return next((step.array for step in self.records.steps.values() if step.job == job and step.array), None)
+        return next((step.array for step in self.records.steps_of(job) if step.array), None)
 
     def slurms_name_for(self, uid: int) -> str | None:
         """For a user whom root cannot look up."""
-        records: tuple[Job | Step, ...]
-        records = (*(job for each in self.records.jobs.values() for job in each), *self.records.steps.values())
+        records: tuple[Job | Step, ...] = (*self.records.every_job(), *self.records.steps.values())
         return next((each.user for each in records if each.uid == uid and each.user not in ("", "nobody")), None)
 
     def output_of(self, job: int | None) -> Step | None:
         """The job's latest batch step on this node, if the shim has noted its output file."""
-        steps = (step for step in self.records.steps.values() if step.job == job and step.output)
+        steps = (step for step in self.records.steps_of(job) if step.output)
         return max(steps, key=lambda step: step.born, default=None)
 
     def ancestors(self, process: Process) -> list[Process]:
@@ -365,40 +538,105 @@ class Snapshot(Frozen):
             chain[process.pid] = process
         return list(chain.values())
 
+    def with_ancestors(self, process: Process) -> list[Process]:
+        return [process, *self.ancestors(process)]
 
-class Verdict(Frozen):
-    process: Process
-    action: str
+    def is_a_person(self, uid: int) -> bool:
+        return is_ordinary(uid, self.uid_min)
+
+
+# What the rule makes of it
+
+
+class JobRun(Frozen):
+    """The run of a job that was going on at the time `during`. A requeue starts another run."""
+
+    job: int
+    during: float
+    node: str = ""
+
+
+class Owner(Frozen):
+    """Whose a process is. kill/owner.py has the kinds."""
+
+    kind: str
     evidence: int
-    reason: str  # The log's word for it.
     job: int | None = None
     step: Step | None = None
-    settings: Settings  # Those of its job's partition.
-    jobs: tuple[int, ...] = ()  # The other jobs that it serves, or all that it may belong to.
+    task: int = 0
+    runs: tuple[JobRun, ...] = ()  # It has ended once all of these have, if not before.
 
-    # For one that is condemned.
-    since: float | None = None  # When its owner ended. None: when a sweep first saw it.
-    stake: frozenset[str] = frozenset()  # The devices that it holds, or that it supervises a holder of.
-    crashed: bool = False  # Its task died, and not of a request to stop.
-    asked: bool = False  # A request to stop may have reached it.
-    had_term: bool = False  # That request was SIGTERM.
-    hurry: bool = False  # It should have had SIGTERM, and has missed it.
+
+class Decision(Frozen):
+    process: Process
+    owner: Owner
+    settings: Settings  # Those of its job's partition.
+    action: str
+    reason: str  # The log's word for it.
+    evidence: int
+    jobs: tuple[int, ...] = ()  # The other jobs that it serves, or all that it may belong to.
+    devices: frozenset[str] = frozenset()  # Those that it holds. For a leftover, also those of the holders below it.
+    pins: frozenset[str] = frozenset()  # Those of them on which memory is pinned.
+    is_dead_ranks_worker: bool = False
+    dead_end_at: float = NEVER  # When it will have been shown to be a dead end.
+
+    # For a leftover.
+    since: float = NEVER  # When its grace began.
+    sigterm_at: float | None = None  # When a SIGTERM that gpuleash did not send is known to have reached it.
+    may_have_had_request: bool = False  # Some request to stop may have reached it.
+    missed_request: bool = False  # It was meant to get one, and did not.
+    asked_for: bool = False  # By `reap --orphans`.
+    enforced: bool = False  # This hook may signal it.
 
     @property
-    def owner(self) -> int:
-        """What has the same owner is one leak. A step's id is above 2**46."""
+    def job(self) -> int | None:
+        return self.owner.job
+
+    @property
+    def step(self) -> Step | None:
+        return self.owner.step
+
+    @property
+    def grace_ends(self) -> float:
+        return self.since + self.settings.grace_seconds
+
+    @property
+    def owner_id(self) -> int:
+        """The leftovers that have the same one are one leak, with one lock. A step's id is above 2**46."""
         return self.step.id if self.step else ((self.job or 0) * 1_000_003 + self.process.uid) % (1 << 45)
+
+
+class Signal(Frozen):
+    """The next signal for a leftover, as things stand."""
+
+    leftover: Decision
+    kind: str  # TERM or KILL.
+    due: float
+
+
+class Turn(Frozen):
+    """One turn of the loop."""
+
+    snapshot: Snapshot
+    decisions: tuple[Decision, ...]
+    owned: tuple[Decision, ...]  # The leftovers that this sweep has the lock for.
+    planned: tuple[Signal, ...]  # One for each leftover that is enforced, whichever sweep has its lock.
+    due: tuple[Signal, ...]  # Those that this sweep is about to send.
+    sent: tuple[Signal, ...] = ()
+    notices: tuple[str, ...] = ()  # What MPS said.
+    awaited: tuple[Signal, ...] = ()  # Of `planned`, those whose leftovers may yet go.
+    survivors: tuple[Decision, ...] = ()  # They have outlived SIGKILL by KillWaitSeconds.
 
 
 def is_ordinary(uid: int, uid_min: int) -> bool:
     """Whether `uid` is a person's."""
-    return uid >= uid_min and uid not in NOBODY and uid not in DYNAMIC_USERS
+    return uid >= uid_min and uid not in NOBODY_UIDS and uid not in DYNAMIC_USERS
 
 
 def slurm_indexes(text: str) -> frozenset[int]:
     return frozenset(int(word) for word in text.split(",") if word.isdecimal() and len(word) < 6)
 
 
-def gpu_numbers(devices: frozenset[str] | set[str]) -> list[int]:
+def gpu_numbers(devices: Iterable[str]) -> list[int]:
     """The N of each /dev/nvidiaN. nvidiactl, nvidia-uvm and kfd do not say which GPU they pin."""
     return sorted(int(name[6:]) for name in devices if name.startswith("nvidia") and name[6:].isdigit())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from gpuleash import model
+from gpuleash.model import Settings as Settings
 from gpuleash.text import printable
 
 TYPE_CHECKING = False
@@ -32,12 +34,8 @@ KEYS = {
     "LogFile": "log_file",
     "MetricsFile": "metrics_file",
 }
-CHOICES = {  # The gentlest comes last.
-    "Mode": ["enforce", "warn", "audit", "off"],
-    "ReapAt": ["rank", "step", "job"],
-    "Scope": ["all", "gpu"],
-    "Unowned": ["reap", "adopt", "report"],
-    "Drain": ["yes", "no"],
+CHOICES = {key: model.CHOICES[field] for key, field in KEYS.items() if field in model.CHOICES} | {
+    "Drain": ["yes", "no"]
 }
 BOOLEANS = {"yes": True, "true": True, "on": True, "1": True, "no": False, "false": False, "off": False, "0": False}
 PLACES = ("NodeName", "PartitionName")
@@ -49,73 +47,6 @@ class SettingsError(Exception):
     """The message names the file, the line and the likely fix."""
 
     log_file: str | None = None  # Where the file's good lines say to log it.
-
-
-class Settings:
-    """The defaults. docs/settings.md explains each."""
-
-    mode: str = "enforce"
-    reap_at: str = "step"
-    scope: str = "all"
-    unowned: str = "report"
-    exempt_users: tuple[str, ...] = ()
-    exempt_programs: tuple[str, ...] = ()
-    grace_seconds: float = 30.0
-    kill_wait_seconds: float = 60.0
-    drain: bool = True
-    devices: tuple[str, ...] = ()
-    log_file: str = "/var/log/gpuleash.jsonl"
-    metrics_file: str = ""
-    partitions: dict[str, Settings] = {}  # noqa: RUF012 (never changed in place)
-    hostlists: tuple[str, ...] = ()  # Those of the NodeName lines, for `doctor` to check.
-
-    def __init__(self, **values: object) -> None:
-        vars(self).update(values)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and (self._values(), self.partitions) == (other._values(), other.partitions)
-
-    def __hash__(self) -> int:
-        return hash(tuple(self._values().values()))
-
-    def __repr__(self) -> str:
-        return f"Settings(**{vars(self)})"
-
-    @property
-    def is_off(self) -> bool:
-        return all(each.mode == "off" for each in (self, *self.partitions.values()))
-
-    def of_partition(self, name: str | None) -> Settings:
-        """A job that was submitted to `a,b` gets only what both allow, and one with no name what all allow."""
-        if not self.partitions:
-            return self
-        if name:
-            rivals = [self.partitions.get(each, self) for each in name.split(",")]
-        else:
-            rivals = [self, *self.partitions.values()]
-        return rivals[0] if len(rivals) == 1 else Settings(**_gentlest([each._values() for each in rivals]))
-
-    def _values(self) -> dict[str, Any]:
-        return {field: getattr(self, field) for field in KEYS.values()}
-
-
-def _gentlest(rivals: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of each field that any of them sets, the value that does least."""
-    blend: dict[str, Any] = {}
-    for key, field in KEYS.items():
-        if not (values := [rival[field] for rival in rivals if field in rival]):
-            continue
-        if key in WHOLE_NODE or len(values) == 1:
-            blend[field] = values[0]
-        elif key == "Drain":
-            blend[field] = all(values)
-        elif key in CHOICES:
-            blend[field] = max(values, key=CHOICES[key].index)
-        elif key.endswith("Seconds"):
-            blend[field] = max(values)
-        else:
-            blend[field] = tuple(dict.fromkeys(entry for entries in values for entry in entries))
-    return blend
 
 
 def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:
@@ -136,7 +67,7 @@ def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.
         failure.log_file = Settings(**base).log_file
         raise failure
     partitions = {
-        name: Settings(**base | _gentlest([reading.this_node, own])) for name, own in reading.partitions.items()
+        name: Settings(**base | model.gentlest([reading.this_node, own])) for name, own in reading.partitions.items()
     }
     return Settings(**base, partitions=partitions, hostlists=tuple(reading.hostlists))
 

@@ -24,8 +24,8 @@ REUSE = f"""
 import os, subprocess, sys, time
 from gpuleash import cli
 from gpuleash.node import proc
-from gpuleash.kill.signal import send
-send = send
+from gpuleash.kill import signal
+send = signal.send
 def late_send(pid, *rest):
     os.kill(pid, 9)
     while os.path.exists(f"/proc/{{pid}}"):
@@ -35,7 +35,7 @@ def late_send(pid, *rest):
     while not os.path.exists("heir.pid"):
         time.sleep(0.01)
     return send(pid, *rest)
-send = late_send
+signal.send = late_send
 sys.exit(cli.main(["reap"]))
 """
 

@@ -1,4 +1,4 @@
-"""The real rule, custody and loop, over random histories of a node. What may be signalled is tracked apart."""
+"""The real rule and loop, over random histories of a node. What may be signalled is tracked apart."""
 
 import itertools
 import signal
@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from gpuleash.hooks import table as moments
+from gpuleash.hooks import table
 from gpuleash.model import TICKS_PER_SECOND, JobAnswer
 from lab.scene import ANA, BEN, GPU0, Disk, FakeSweep, job, process, scene, step, stepd
 
@@ -111,7 +111,7 @@ class Node(RuleBasedStateMachine):
         for each in own:
             each.doomed = any(self.line(each)[-1] is top for top in tops)
         if swept:
-            self.sweep(moments.AFTER_STEP, live.job, live.id)
+            self.sweep(table.AFTER_STEP, live.job, live.id)
 
     @rule(which=any_one, has_epilog=st.sampled_from([True, True, False]))
     def end_job(self, which, has_epilog):
@@ -123,7 +123,7 @@ class Node(RuleBasedStateMachine):
         self.jobs[id] = self.jobs[id].but(ended=self.now)
         if has_epilog:
             self.job_records[id] = self.jobs[id]
-            self.sweep(moments.EPILOG, id)
+            self.sweep(table.EPILOG, id)
 
     @rule(which=any_one, of_job=st.booleans())
     def lose_a_record(self, which, of_job):
@@ -136,10 +136,10 @@ class Node(RuleBasedStateMachine):
             id: JobAnswer(state="?", over=bool(each.ended), asked=self.now, started=each.began, ended=each.ended)
             for id, each in self.jobs.items()
         }
-        self.sweep(moments.HEALTH, None, answers=answers)
+        self.sweep(table.HEALTH, None, answers=answers)
 
     def sweep(self, kind, job, step=None, **facts):
-        options = {"kind": kind, "moment": {"job": job, "step": step, "time": self.now}, **facts}
+        options = {"hook": kind, "call": {"job": job, "step": step, "time": self.now}, **facts}
         self.sweeps.append((FakeSweep(self.disk, lambda: self.now, self.send), options))
         self.turn(self.sweeps[-1])
 
@@ -149,7 +149,7 @@ class Node(RuleBasedStateMachine):
             self.retire(each)
 
     def retire(self, each):
-        each[0].claims.die()
+        each[0].history.die()
         self.sweeps.remove(each)
 
     @rule(seconds=st.sampled_from([0.25, 1, 3, 7]))

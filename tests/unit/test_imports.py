@@ -13,5 +13,5 @@ def test_the_hook_imports_next_to_nothing_of_the_standard_library():
     code += "; print(*set(sys.modules) - before)"
     env = os.environ | {"PYTHONPATH": str(CHECKOUT / "src")}
     added = subprocess.check_output([sys.executable, "-BS", "-c", code], env=env, text=True).split()
-    assert "gpuleash.scan.observer" in added
+    assert "gpuleash.scan.quick" in added
     assert {name for name in added if not name.startswith("gpuleash")} <= CHEAP

@@ -1,7 +1,7 @@
 import subprocess
 
 from gpuleash.node import proc
-from gpuleash.scan.scan import Scan
+from gpuleash.scan.walk import Walk
 
 
 def test_a_fork_that_was_under_way_while_proc_was_listed_is_found(monkeypatch):
@@ -11,6 +11,6 @@ def test_a_fork_that_was_under_way_while_proc_was_listed_is_found(monkeypatch):
     with subprocess.Popen("cat", stdin=subprocess.PIPE) as child:
         monkeypatch.setattr(proc, "pids", lambda: [parent.pid])
         monkeypatch.setattr(proc, "last_pid", lambda: child.pid)
-        scan = Scan()
+        scan = Walk()
         scan.run({}, frozenset(), frozenset(), lambda uid: True, everything=True)
     assert child.pid in scan.found and scan.complete

@@ -6,14 +6,13 @@ import pytest
 
 from gpuleash.node import proc, records
 from gpuleash.node.nvml import Gpu
-from gpuleash.node.tab import Tab
-from gpuleash.report.release import Verifier
-from lab.scene import process
+from gpuleash.report.accounting.release import Verifier
+from gpuleash.report.accounting.shared_memory import SharedMemory
 
 SIZES = {1: 1000, 2: 2000, 3: 4000}  # By owner. Their makers are dead, so NVML explains none of it.
 
 
-class Meter:
+class Readings:
     def __init__(self, pinned):
         self._pinned = pinned
         self.read(0)
@@ -28,9 +27,15 @@ def sweep(monkeypatch, tmp_path):
     monkeypatch.setattr(records, "ROOT", str(tmp_path))
 
     def begin(owner, pinned):
-        verifier = Verifier(Meter(pinned), Tab(shared=True), pytest.fail)
-        verifier.note_before(owner, [process()])
-        return lambda seconds=0: verifier.releases(owner, seconds)[0]
+        nvml = Readings(pinned)
+        verifier = Verifier(nvml, SharedMemory(shared=True), pytest.fail)
+        verifier.note_before(owner, {100: {"nvidia0"}})
+
+        def count(gone_at=0):
+            nvml.read(0)
+            return verifier.releases(owner, gone_at)[0]
+
+        return count
 
     return begin
 

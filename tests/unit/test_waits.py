@@ -2,27 +2,31 @@
 
 import pytest
 
-from gpuleash import rule
-from gpuleash.hooks import table as moments
-from gpuleash.model import Site
-from gpuleash.rule import finished, waits
+from gpuleash.hooks import table, wait
+from gpuleash.kill import rule
+from gpuleash.kill.timing import Timing
+from gpuleash.model import GpuMemory, Site
 from lab.scene import NOW, helper, job, process, scene, step
 
 OVER = step(keep=True), job(ended=NOW, gpus="0")
-EPILOG = {"kind": moments.EPILOG}
+EPILOG = {"hook": table.EPILOG}
 
 
 def prolog(gpus, **facts):
-    return {"kind": moments.PROLOG, "moment": {"job": 2, "step": None, "gpus": gpus}} | facts
+    return {"hook": table.PROLOG, "call": {"job": 2, "step": None, "gpus": gpus}} | facts
 
 
 TABLE = {
     "an Epilog, for a holder": (process(), EPILOG, True),
     "not for long under PrologFlags=Serial": (process(), EPILOG | {"site": Site(serial=True), "now": NOW + 2}, False),
-    "not if NVML shows that it pins nothing": (process(), EPILOG | {"pinned": frozenset()}, False),
-    "unless NVML lists it": (process(), EPILOG | {"pinned": frozenset(), "blamed": frozenset({100})}, True),
-    "or its GPU has memory that no pid explains": (process(), EPILOG | {"pinned": frozenset({0})}, True),
-    "NVML says nothing of AMD's": (process(devices=frozenset({"kfd"})), EPILOG | {"pinned": frozenset()}, True),
+    "not if NVML shows that it pins nothing": (process(), EPILOG | {"memory": GpuMemory()}, False),
+    "unless NVML lists it": (process(), EPILOG | {"memory": GpuMemory(listed={100: frozenset({0})})}, True),
+    "or its GPU has memory that no pid explains": (
+        process(),
+        EPILOG | {"memory": GpuMemory(unexplained=frozenset({0}))},
+        True,
+    ),
+    "NVML says nothing of AMD's": (process(devices=frozenset({"kfd"})), EPILOG | {"memory": GpuMemory()}, True),
     "not for what has no GPU, and a grace ahead": (helper(), EPILOG, False),
     "but for what is about to go": (helper(), EPILOG | {"settings": {"grace_seconds": 2}}, True),
     "and only for five seconds": (helper(), EPILOG | {"settings": {"grace_seconds": 2}, "now": NOW + 5}, False),
@@ -41,9 +45,8 @@ TABLE = {
 def test_who_waits(name):
     leftover, options, expected = TABLE[name]
     snapshot = scene(leftover, *OVER, **options)
-    verdicts = rule.decide(snapshot)
-    (order,) = finished.plan(verdicts, snapshot, finished.Clocks().after(verdicts, snapshot))
-    assert waits.is_in_the_way(order, snapshot) == expected
+    (signal,) = Timing().plan(rule.decide(snapshot), snapshot)
+    assert wait.is_in_the_way(signal, snapshot) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,8 +57,8 @@ def test_who_waits(name):
         (prolog("0", site=Site(serial=True)), 2),
         (EPILOG | {"site": Site(serial=True)}, 5),
         (EPILOG, 100),
-        ({"moment": {"limit": 5}}, 4.75),
+        ({"call": {"limit": 5}}, 4.75),
     ],
 )
 def test_the_longest_wait(options, seconds):
-    assert waits.latest_release(scene(**options)) == NOW + seconds
+    assert wait.latest_release(scene(**options)) == NOW + seconds

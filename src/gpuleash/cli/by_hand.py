@@ -6,61 +6,70 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from gpuleash import settings
-from gpuleash.cli.outcome import FAILED, OK
-from gpuleash.hooks.attendant import Result
-from gpuleash.hooks.sweep import Sweep
-from gpuleash.hooks.table import Kind, Moment
+from gpuleash.cli.outcome import FAILED, OK, Refusal
+from gpuleash.hooks import table
+from gpuleash.hooks.sweep import Result, Sweep
+from gpuleash.model import Hook
 from gpuleash.node import deadline, proc, records, settings_file
-from gpuleash.node.deadline import Caller
 from gpuleash.node.gpus import label
 from gpuleash.report.describe import Entry
 from gpuleash.report.words import VERBS, owner_name
-from gpuleash.scan.observer import Observer
+from gpuleash.scan.quick import QuickScan
 from gpuleash.text import printable, processes
 
 JSON_VERSION = 1
 OTHER_VERBS = {"spare": "spared", "report": "spared", "cannot-see": "cannot see"}
 
 
-def moment(kind: Kind, **facts: object) -> Moment:
+def from_here(hook: Hook, **facts: object) -> Hook:
+    """The hook, as this user is calling it now."""
     node = os.environ.get("SLURMD_NODENAME") or records.load(only_job=0).node or os.uname().nodename.partition(".")[0]
-    return Moment(kind=kind, time=proc.now(), node=node, only_uid=os.geteuid() or None).but(**facts)
+    return hook.but(time=proc.now(), node=node, only_uid=os.geteuid() or None, **facts)
 
 
-def sweep(now: Moment, as_json: bool = False, refusal: Callable[[Sweep], str | None] = lambda sweep: None) -> int:
-    """Sweep under a deadline, print the result and return the exit code. Raises SettingsError."""
-    chosen, dry_run = settings_file.load(node=now.node), now.dry_run
+def sweep(
+    hook: Hook,
+    as_json: bool = False,
+    prepare: Callable[[Sweep], None] = lambda sweep: None,
+    advise: Callable[[Result], Iterable[str]] = lambda result: (),
+) -> int:
+    """Sweep under a deadline, print the result and return the exit code. Raises SettingsError.
 
-    def work(caller: Caller) -> int:
+    `prepare` comes first, and may raise a Refusal. `advise` gives the last lines.
+    """
+    chosen = settings_file.load(node=hook.node)
+
+    def work(caller: deadline.Caller) -> int:
         result = Result([], [], 0)
-        if now.kind.resumes and not dry_run:
-            records.note_run(now.kind.name)
+        if hook.resumes and not hook.dry_run:
+            records.note_run(hook.name)
         if not chosen.is_off:
-            prepared = Sweep(Observer(now, chosen), caller)
-            if message := refusal(prepared):
-                print(f"gpuleash: {message}", file=sys.stderr, flush=True)
-                return FAILED
+            prepared = Sweep(QuickScan(hook, chosen, table.looks_at), caller)
+            prepare(prepared)
             result = prepared.run()
         caller.allow(settings.MOST_SECONDS)  # The reader may be a pager.
         if as_json:
-            document = {"version": JSON_VERSION, "mode": chosen.mode, "dry_run": dry_run}
+            document = {"version": JSON_VERSION, "mode": chosen.mode, "dry_run": hook.dry_run}
             print(json.dumps(document | {"processes": result.entries, "events": result.events}, indent=2), flush=True)
         else:
-            print("\n".join(_lines(result, chosen.mode)), flush=True)
+            print("\n".join([*_lines(result, chosen.mode, hook), *map(printable, advise(result))]), flush=True)
         return FAILED if result.left else OK
 
     code = deadline.run(lambda caller: _shown(work, caller))
     if code is None:
-        print("gpuleash: the sweep was killed or passed its deadline, and gave up", file=sys.stderr)
+        print("gpuleash: the clean-up was killed or passed its deadline, and gave up", file=sys.stderr)
     return FAILED if code is None else code
 
 
-def _shown(work: Callable[[Caller], int], caller: Caller) -> int:
+def _shown(work: Callable[[deadline.Caller], int], caller: deadline.Caller) -> int:
     try:
         return work(caller)
+    except Refusal as refusal:
+        print(f"gpuleash: {refusal}", file=sys.stderr, flush=True)
+        return refusal.code
     except BrokenPipeError:
         return FAILED
     except Exception:
@@ -68,27 +77,33 @@ def _shown(work: Callable[[Caller], int], caller: Caller) -> int:
         return FAILED
 
 
-def _lines(result: Result, mode: str) -> Iterator[str]:
+def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
     """Like processes share a line."""
     if mode == "off" and not result.entries:
         yield f"Mode=off in {settings_file.path()}, so nothing was done."
         return
     groups: dict[tuple[object, ...], list[Entry]] = {}
     for entry in result.entries:
-        alike = (*(entry[key] for key in ("outcome", "reason", "job", "step", "uid", "name")), *entry["devices"])
+        alike = (*(entry[key] for key in ("outcome", "why", "job", "step", "uid", "name")), *entry["gpus"])
         groups.setdefault(alike, []).append(entry)
-    for first, *others in groups.values():
-        verb = VERBS[first["outcome"]] if first["outcome"] else OTHER_VERBS[first["action"]]
-        facts = [
-            f"pid {first['pid']}{' and more' * bool(others)}",
-            first["name"],
-            f"user {first['user'] or first['uid']}",
-        ]
-        facts += [label(set(first["devices"]))] if first["devices"] else []
-        subject = f"{processes(1 + len(others))} of {owner_name(first['job'], first['step'])}"
-        yield printable(f"{verb} {subject} ({', '.join(facts)}): {first['why']}")
+    yield from map(_line, groups.values())
     yield from (event["message"] for event in result.events if event["event"] not in ("leak", "signal"))
     if not any(entry["outcome"] for entry in result.entries):
         yield "Nothing to end."
-    elif mode in ("audit", "warn") and not any(event["event"] == "signal" for event in result.events):
-        yield f"Mode={mode} in {settings_file.path()}, so nothing was signalled."
+    elif mode in ("audit", "warn") and not (hook.force or any(event["event"] == "signal" for event in result.events)):
+        advice = "" if hook.resumes else " To end them all the same, add --force."
+        yield f"Mode={mode} in {settings_file.path()}, so nothing was signalled.{advice}"
+
+
+def _line(group: list[Entry]) -> str:
+    first = group[0]
+    verb = VERBS[first["outcome"]] if first["outcome"] else OTHER_VERBS[first["action"]]
+    facts = [
+        f"pid {first['pid']}{' and more' * (len(group) > 1)}",
+        first["name"],
+        f"user {first['user'] or first['uid']}",
+    ]
+    if devices := {f"nvidia{gpu}" for gpu in first["gpus"]} or set(first["devices"]):
+        facts.append(label(devices))
+    subject = f"{processes(len(group))} of {owner_name(first['job'], first['step'])}"
+    return printable(f"{verb} {subject} ({', '.join(facts)}): {first['why']}")

@@ -1,4 +1,4 @@
-"""Sweep the node, then drain it or lift gpuleash's own drain.
+"""Clean up the node, then drain it or lift gpuleash's own drain.
 
 Run it from a timer, or as Slurm's HealthCheckProgram through PREFIX/libexec/gpuleash/health. It cleans up after
 a killed slurmstepd and a lost Epilog, and returns within a minute. It exits 1 if something that should be gone
@@ -12,7 +12,7 @@ import os
 
 from gpuleash.cli import by_hand
 from gpuleash.cli.outcome import Refusal
-from gpuleash.hooks import table as moments
+from gpuleash.hooks import table
 from gpuleash.node import settings_file
 
 EXAMPLES = """\
@@ -28,4 +28,4 @@ def main(args: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         settings_file.load()
         raise Refusal("health needs root. To end your own leftovers, use `gpuleash reap`")
-    return by_hand.sweep(by_hand.moment(moments.HEALTH), args.json)
+    return by_hand.sweep(by_hand.from_here(table.HEALTH), args.json)

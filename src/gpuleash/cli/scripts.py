@@ -7,9 +7,11 @@ import os
 import sys
 
 from gpuleash.cli import by_hand
-from gpuleash.cli.outcome import BAD_INPUT, FAILED
-from gpuleash.hooks import table as moments
+from gpuleash.cli.outcome import BAD_INPUT, FAILED, Refusal
+from gpuleash.hooks import table
 from gpuleash.hooks.sweep import Sweep
+from gpuleash.kill import owner
+from gpuleash.model import LONG_AGO, JobRun
 from gpuleash.settings import SettingsError
 from gpuleash.text import job_id
 
@@ -29,13 +31,11 @@ def main(script: str, arguments: list[str]) -> int:
         if script == "health" and os.geteuid() != 0:
             parser.exit(FAILED, "gpuleash: health needs root\n")
         if script != "epilog":
-            return by_hand.sweep(
-                by_hand.moment(moments.HEALTH if script == "health" else moments.REAP, dry_run=dry_run)
-            )
+            return by_hand.sweep(by_hand.from_here(table.HEALTH if script == "health" else table.REAP, dry_run=dry_run))
         if not os.environ.get("SLURM_JOB_ID"):
             parser.error("set SLURM_JOB_ID to the job to clean up after. For all finished jobs, use `gpuleash reap`")
-        moment = by_hand.moment(moments.REAP, only_job=job_id(os.environ["SLURM_JOB_ID"]), dry_run=dry_run)
-        return by_hand.sweep(moment, refusal=_unless_over)
+        hook = by_hand.from_here(table.REAP, only_job=job_id(os.environ["SLURM_JOB_ID"]), dry_run=dry_run)
+        return by_hand.sweep(hook, prepare=_refuse_unless_over)
     except ValueError as error:
         parser.error(f"SLURM_JOB_ID: {error}")
     except SettingsError as error:
@@ -43,17 +43,17 @@ def main(script: str, arguments: list[str]) -> int:
         return BAD_INPUT
 
 
-def _unless_over(sweep: Sweep) -> str | None:
-    observer = sweep.survey.observer
-    snapshot = observer.read_records(observer.known)
-    job = snapshot.moment.only_job or 0
-    if steps := snapshot.live_steps(job):
+def _refuse_unless_over(sweep: Sweep) -> None:
+    quick, job = sweep.full.quick, sweep.full.quick.known.hook.only_job or 0
+    if steps := quick.read_records(quick.known).live_steps(job):
         why = f"its step {steps[0].name} is running on this node"
     else:
-        observer.known = sweep.survey.inquiry.ask({job}, set(), observer.known)
-        answer, record = observer.known.answers.get(job), snapshot.records.job(job)
-        # A requeued job has had an Epilog too, so the controller's word outweighs the record.
-        if (answer and answer.over) or (record and record.ended and (not answer or answer.state == "COMPLETING")):
-            return None
+        quick.known = sweep.full.squeue.ask({job}, set(), quick.known)
+        answer = quick.known.answers.get(job)
+        # A requeued job has had an Epilog too, so it is the job's latest run that has to be over.
+        run = JobRun(job=job, during=(answer and answer.started) or LONG_AGO)
+        is_waiting = answer is not None and answer.state == "PENDING"
+        if not is_waiting and owner.job_ended_at(run, quick.read_records(quick.known)) is not None:
+            return
         why = f"the controller says that it is {answer.state}" if answer else "the controller gives no answer"
-    return f"job {job} is not known to be over, so nothing was ended: {why}"
+    raise Refusal(f"job {job} is not known to be over, so nothing was ended: {why}")

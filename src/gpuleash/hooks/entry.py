@@ -1,17 +1,15 @@
-"""What the prolog and epilog scripts run. On a clean node it ends after one look, before any costly import."""
+"""What the prolog and epilog scripts run. On a clean node it ends after one scan, before any costly import."""
 
 from __future__ import annotations
 
 import os
 
 from gpuleash import settings
-from gpuleash.hooks import table as moments
-from gpuleash.hooks.table import Kind, Moment
-from gpuleash.kill import tidy
-from gpuleash.model import Job, Records
+from gpuleash.hooks import clean, table, tidy
+from gpuleash.model import Hook, Job, Records
 from gpuleash.node import deadline, proc, records, settings_file, shim_settings
 from gpuleash.node.deadline import Caller
-from gpuleash.scan.observer import Observer
+from gpuleash.scan.quick import QuickScan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,19 +20,19 @@ DONE_FD = 3  # The shim waits for it to close.
 
 def main(script: str, arguments: list[str]) -> int:
     context = os.environ.get("SLURM_SCRIPT_CONTEXT")
-    if script not in moments.OF_SCRIPT or not context or os.geteuid() != 0 or "--dry-run" in arguments:
+    if script not in table.OF_SCRIPT or not context or os.geteuid() != 0 or "--dry-run" in arguments:
         from gpuleash.cli import scripts
 
         return scripts.main(script, arguments)
-    if not (kind := moments.OF_SCRIPT[script].get(context)):
+    if not (hook := table.OF_SCRIPT[script].get(context)):
         _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
-    if kind.watches_ranks:
+    if hook.watches_ranks:
         from gpuleash.hooks import rank_watch
 
-        rank_watch.watch(_moment(kind), lambda moment: _supervised(script, lambda caller: _run(moment, caller)))
+        rank_watch.watch(_this_call(hook), lambda call: _supervised(script, lambda caller: _run(call, caller)))
         return 0
-    return _supervised(script, lambda caller: _run(_moment(kind), caller))
+    return _supervised(script, lambda caller: _run(_this_call(hook), caller))
 
 
 def _supervised(script: str, work: Callable[[Caller], int]) -> int:
@@ -61,77 +59,82 @@ def _silence(*fds: int) -> None:
         os.dup2(null, fd)
 
 
-def _moment(kind: Kind) -> Moment:
+def _this_call(hook: Hook) -> Hook:
     env = os.environ
     node = env.get("SLURMD_NODENAME") or records.load().node or os.uname().nodename.partition(".")[0]
-    moment = Moment(kind=kind, job=int(env["SLURM_JOB_ID"]), node=node, cluster=env.get("SLURM_CLUSTER_NAME"))
+    hook = hook.but(job=int(env["SLURM_JOB_ID"]), node=node, cluster=env.get("SLURM_CLUSTER_NAME"))
     if "GPULEASH_STEP" not in env:
-        return moment.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
+        return hook.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
     step, task, _, time, limit = map(int, env["GPULEASH_STEP"].split()[:5])
     tasks = frozenset(map(int, env.get("GPULEASH_TASKS", str(task)).split()))  # An older shim names one task.
-    return moment.but(step=step, tasks=tasks, time=time / 1000, limit=limit / 1000)
+    only_step = step if hook.looks_at == table.ITS_STEP and hook.ends else None
+    return hook.but(step=step, only_step=only_step, tasks=tasks, time=time / 1000, limit=limit / 1000)
 
 
-def _run(moment: Moment, caller: Caller) -> int:
-    kind, stamp, understood = moment.kind, settings_file.stamp(), True
-    by_slurmd = kind.opens_job or kind.closes_job
+def _run(hook: Hook, caller: Caller) -> int:
+    stamp, understood = settings_file.stamp(), True
+    by_slurmd = hook.opens_job or hook.closes_job
     if by_slurmd:
-        records.note_run(kind.name)
+        records.note_run(hook.name)
     try:
-        chosen = settings_file.load(node=moment.node)
+        chosen = settings_file.load(node=hook.node)
     except settings.SettingsError as error:
         # The shim goes on marking, so that what leaks meanwhile is ended with its job once the file is mended.
         chosen, understood = settings.Settings(mode="audit"), False
         _complain(f"{error}. Nothing is ended until this is fixed")
     _write(shim_settings.write, stamp, chosen)
-    if chosen.is_off or kind.seeks == moments.NOTHING:
+    if chosen.is_off or hook.looks_at == table.NOTHING:
         return 0
-    told = _note_job(moment) if by_slurmd else None
-    observer = Observer(moment, chosen, told)
-    snapshot = observer.look()
-    clean = observer.is_clean(snapshot)
-    if told and kind.closes_job and (not clean or any(p.job == told.job or p.mark for p in snapshot.suspects.values())):
+    told = _note_job(hook) if by_slurmd else None
+    quick = QuickScan(hook, chosen, table.looks_at, told)
+    snapshot = quick.scan()
+    is_clean = clean.is_clean(snapshot, quick.walk.denied)
+    if (
+        told
+        and hook.closes_job
+        and (not is_clean or any(p.job == told.job or p.mark for p in snapshot.processes.values()))
+    ):
         _write(records.write_job, told)
     if by_slurmd:
-        _note_quiet(clean and understood and bool(snapshot.records.gres) and not chosen.partitions)
-    to_greet = kind.precedes_work and kind.tells and os.path.lexists(records.busy_path(moment.job))
+        _note_quiet(is_clean and understood and bool(snapshot.records.gres) and not chosen.partitions)
+    to_greet = hook.precedes_work and hook.has_stderr and os.path.lexists(records.busy_path(hook.job))
     needs_metrics = by_slurmd and chosen.metrics_file and not os.path.lexists(chosen.metrics_file)
-    if not understood or (clean and not (to_greet or needs_metrics)):
-        tidy.tidy(snapshot, observer.sought, snapshot.settled and not observer.scan.denied)
+    if not understood or (is_clean and not (to_greet or needs_metrics)):
+        tidy.tidy(snapshot, quick.sought, snapshot.settled and not quick.walk.denied)
         return 0
     from gpuleash.hooks import sweep
 
     # Two jobs that share a daemon may end together. Each looks again after its record is written, so one sees both.
-    sweep.Sweep(observer, caller).run(None if by_slurmd else snapshot)
+    sweep.Sweep(quick, caller).run(None if by_slurmd else snapshot)
     return 0
 
 
-def _note_job(moment: Moment) -> Job:
+def _note_job(hook: Hook) -> Job:
     """What slurmd has just said of the job. A Prolog's word is recorded here, and an Epilog's if it is needed."""
-    env, recorded = os.environ, records.load(only_job=moment.job)
+    env, recorded = os.environ, records.load(only_job=hook.job)
     if recorded.gres is None:
-        _note_node(moment, recorded)
-    job = recorded.job(moment.job, moment.node) or Job(job=moment.job or 0, node=moment.node)
+        _note_node(hook, recorded)
+    job = recorded.job(hook.job, hook.node) or Job(job=hook.job or 0, node=hook.node)
     job = job.but(uid=int(env["SLURM_JOB_UID"]) if "SLURM_JOB_UID" in env else job.uid)
-    job = job.but(gpus=moment.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
-    if moment.kind.closes_job:
+    job = job.but(gpus=hook.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
+    if hook.closes_job:
         this_run = (
             job.began or 0,
             *(step.born for step in recorded.steps.values()),
         )  # It may have had no Prolog.
-        return job.but(ended=moment.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
-    job = job.but(began=moment.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
+        return job.but(ended=hook.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
+    job = job.but(began=hook.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
     _write(records.write_job, job)
     return job
 
 
-def _note_node(moment: Moment, recorded: Records) -> None:
+def _note_node(hook: Hook, recorded: Records) -> None:
     """Once a boot."""
     from gpuleash.node import slurmconf
 
     conf = os.environ.get("SLURM_CONF", "")
-    first_hook = moment.time if recorded.first_hook is None else recorded.first_hook
-    _write(records.write_node, first_hook, moment.node, conf, slurmconf.site(slurmconf.locate(conf), moment.node).gres)
+    first_hook = hook.time if recorded.first_hook is None else recorded.first_hook
+    _write(records.write_node, first_hook, hook.node, conf, slurmconf.site(slurmconf.locate(conf), hook.node).gres)
 
 
 def _note_quiet(quiet: bool) -> None:

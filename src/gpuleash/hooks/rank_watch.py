@@ -1,4 +1,4 @@
-"""`ReapAt=rank`: for as long as a step runs, start a sweep whenever a fork of its tasks is orphaned."""
+"""`ReapAt=rank`, and an audit: for as long as a step runs, start a sweep whenever a fork of its tasks is orphaned."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import select
 import time
 from collections.abc import Callable
 
-from gpuleash.hooks.table import Moment
-from gpuleash.model import TASK_BITS
+from gpuleash.model import TASK_BITS, Hook
 from gpuleash.node import proc, records
 
 POLL_SECONDS = 0.1
@@ -17,8 +16,8 @@ MOST_CPU_SHARE = 0.003  # Beside thousands of orphans, it looks less often.
 AGAIN_SECONDS = 30.0  # A worker that was still busy may have become a dead end.
 
 
-def watch(moment: Moment, sweep: Callable[[Moment], object]) -> None:
-    step = records.load(only_job=moment.job).steps.get(moment.step or 0)
+def watch(hook: Hook, sweep: Callable[[Hook], object]) -> None:
+    step = records.load(only_job=hook.job).steps.get(hook.step or 0)
     if not step or not (stepd := proc.process(step.stepd[0])):
         return
     closed = select.poll()
@@ -35,7 +34,7 @@ def watch(moment: Moment, sweep: Callable[[Moment], object]) -> None:
         pause = min(max(POLL_SECONDS, (time.process_time() - began) / MOST_CPU_SHARE), 1.0)
         if new or (workers and proc.now() > swept + AGAIN_SECONDS):
             swept = proc.now()
-            sweep(moment.but(time=swept))
+            sweep(hook.but(time=swept))
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     continue

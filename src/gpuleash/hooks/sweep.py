@@ -1,84 +1,264 @@
-"""The sweep that every hook and command runs: observe, decide, end, verify, report."""
+"""A sweep: one run of the loop for a hook or a command, with all that goes on around it."""
 
 from __future__ import annotations
 
 import gc
-import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from gpuleash import rule
-from gpuleash.hooks.attendant import Attendant, Result
-from gpuleash.kill import custody
-from gpuleash.kill.loop import Ending
-from gpuleash.model import END, Snapshot, Verdict
-from gpuleash.node import proc
-from gpuleash.node.deadline import Caller
-from gpuleash.report.log import Log
-from gpuleash.rule.finished import Order
-from gpuleash.scan.observer import Observer
-from gpuleash.scan.survey import Survey
+from gpuleash.hooks import questions, table, tidy, wait
+from gpuleash.kill import activity, dead_ends, loop, owner, rule
+from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
+from gpuleash.node import deadline, records
+from gpuleash.node.history import LOGGED
+from gpuleash.report import health
+from gpuleash.report.describe import Entry
+from gpuleash.report.log import Event, Log
+from gpuleash.report.reporter import Reporter
+from gpuleash.scan.full import FullScan
+from gpuleash.scan.quick import QuickScan
 
-TURN_SECONDS = 50.0  # The deadline for one look and all that follows from it.
+REFUSE_JOB = 3  # The one exit code that the Prolog passes on to Slurm.
+TURN_SECONDS = 50.0  # The deadline for one scan and all that follows from it.
 SPARE_SECONDS = 60.0  # A hook keeps its caller for at most GraceSeconds + KillWaitSeconds + this.
-STALE_SECONDS = 0.5  # No signal rests on an older look, if getting ready for it is what took the time.
+UNSETTLED_SECONDS = 3.0  # How long to keep looking for a process that may have slipped past.
+WATCHING_PAUSE = 1.0  # While there is nothing to signal.
 
 
-class Sweep:
-    def __init__(self, observer: Observer, caller: Caller) -> None:
-        moment = observer.known.moment
-        self._caller, self._moment = caller, moment
-        self.journal = Log(observer.known.settings, moment.node, moment.kind.name, moment.writes)
-        self.survey = Survey(observer, self.journal.notice)
-        self._ending = Ending(self.survey.claims)
+class Result(NamedTuple):
+    entries: list[Entry]  # The decisions, for a sweep that a person runs.
+    events: list[Event]
+    left: int  # Processes that it should have ended, and are still there.
+    decisions: Sequence[Decision] = ()  # On what is there at the end.
+    snapshot: Snapshot | None = None
+
+
+class Sweep(loop.Caller):
+    def __init__(self, quick: QuickScan, caller: deadline.Caller) -> None:
+        hook = quick.known.hook
+        self._caller = caller
+        self.log = Log(quick.known.settings, hook.node, hook.name, hook.writes)
+        self.full = FullScan(quick, self.log.notice)
+        self._is_a_command = hook.waits_for == table.EVERYTHING
+        self._reporter = Reporter(hook, self.full.history, self.full.nvml, self.log, keeps_entries=self._is_a_command)
+        self._next: Snapshot | None = None  # A scan that the loop has yet to get.
+        self._turns: list[Turn] = []  # The first and the latest.
+        self._waited_for: dict[Key, Decision] = {}
+        self._last_in_the_way = self._last_awaited = NEVER
+        self._survivors: set[Key] = set()
+        self._exit_code = 0
 
     def run(self, first: Snapshot | None = None) -> Result:
-        """`first` is a look that the observer has only just taken."""
-        survey, ending = self.survey, self._ending
+        """`first` is a quick scan that has only just been made."""
         gc.enable()
-        with Attendant(survey, ending, self.journal, self._caller) as attendant:
-            if self._moment.kind.watches_ranks:  # NVML may veto.
-                survey.meter.first()
-            snapshot = self.inquire(survey.look(first))
-            while True:
-                self._caller.allow(TURN_SECONDS)
-                verdicts = self.decide(snapshot)
-                owned = custody.take(verdicts, snapshot, survey.claims, self._caller.released)
-                orders = ending.plan([v for v in verdicts if v.action != END or self._acts_on(v)], snapshot)
-                attendant.note(verdicts, owned, snapshot)
-                self._end(
-                    [order for order in orders if order.verdict.owner in survey.claims.owned], snapshot, attendant
-                )
-                awaited = attendant.verify_and_report(orders, snapshot)
-                if attendant.is_done(awaited, snapshot):
-                    return attendant.finish(orders, snapshot)
-                time.sleep(max(ending.pause(awaited, snapshot), 0))
-                snapshot = survey.look()
+        self.allow(TURN_SECONDS)
+        ending = loop.Loop(self, self.full.history)
+        try:
+            self._next = self.ask_controller(self.full.scan(first))
+            ending.run()
+            return self._finish(ending.refused)
+        finally:
+            self.full.nvml.close()
+            self.log.publish()
 
-    def inquire(self, snapshot: Snapshot) -> Snapshot:
-        """The controller is asked here, once, or not at all."""
-        observer, inquiry = self.survey.observer, self.survey.inquiry
-        if not (self._moment.kind.strangers or self._moment.kind.after_sigkill):
+    def ask_controller(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot or, if there was anything to ask, a new one with the answers."""
+        hook, quick = snapshot.hook, self.full.quick
+        if not (hook.unmarked or hook.after_sigkill):
             return snapshot
-        jobs, uids = inquiry.questions(self.decide(snapshot), snapshot)
+        decisions = [each for each in rule.decide(snapshot) if each.settings.mode != "off"]
+        jobs, uids = questions.jobs_to_ask_about(decisions, snapshot), questions.users_to_ask_about(decisions, snapshot)
         if not (jobs or uids):
             return snapshot
-        observer.known = inquiry.ask(jobs, uids, observer.known)
-        return self.survey.look()
+        jobs.update([hook.job] if uids and hook.closes_job and hook.job else [])
+        quick.known = self.full.squeue.ask(jobs, uids, quick.known)
+        return self.full.scan()
 
-    def decide(self, snapshot: Snapshot) -> list[Verdict]:
-        return [verdict for verdict in rule.decide(snapshot) if custody.concerns(verdict, self._moment)]
+    def allow(self, seconds: float) -> None:
+        """Move the deadline, as for a person's answer."""
+        self._caller.allow(seconds)
 
-    def _acts_on(self, verdict: Verdict) -> bool:
-        return custody.acts_on(verdict, self._moment)
+    # What the loop calls
 
-    def _end(self, orders: list[Order], snapshot: Snapshot, attendant: Attendant) -> None:
-        """Just before the signals, the settings and the records are read again. That reading can only spare."""
-        due, began = self._ending.due(orders, snapshot), proc.now()
-        if due:
-            attendant.before_signals(due, snapshot)
-            if proc.now() > began + STALE_SECONDS:
-                return
-            again = self.survey.again(snapshot)
-            if (again.settings, again.records, again.live) != (snapshot.settings, snapshot.records, snapshot.live):
-                confirmed = {verdict.process.key for verdict in self.decide(again) if self._acts_on(verdict)}
-                due = [order for order in due if order.verdict.process.key in confirmed]
-        attendant.after_signals(self._ending.signal(due, snapshot), snapshot)
+    def scan(self) -> Snapshot:
+        self.allow(TURN_SECONDS)
+        snapshot, self._next = self._next or self.full.scan(), None
+        return snapshot
+
+    def with_gpu_memory(self, snapshot: Snapshot, decisions: Sequence[Decision]) -> Snapshot:
+        if self.full.nvml.was_opened or not any(_needs_nvml(each, snapshot) for each in decisions):
+            return snapshot
+        self.full.nvml.first()
+        return self.full.with_gpu_memory(snapshot)
+
+    def reread(self, snapshot: Snapshot) -> Snapshot:
+        return self.full.reread(snapshot)
+
+    def before_signals(self, turn: Turn) -> None:
+        self._reporter.before_signals(turn)
+
+    def announce(self, due: Sequence[Signal], turn: Turn) -> None:
+        self._reporter.job_output.announce(due, turn)
+
+    def after_signals(self, turn: Turn) -> float | None:
+        snapshot, hook = turn.snapshot, turn.snapshot.hook
+        self._turns[1:] = [turn]
+        self.full.quick.running_jobs_sought = _jobs_to_keep_watching(turn)
+        pinning = {each.leftover.owner_id for each in turn.awaited if wait.may_pin(each.leftover, snapshot)}
+        self._reporter.after_signals(turn, pinning)
+        self._deal_with_survivors(turn)
+        in_the_way = [each.leftover for each in turn.awaited if wait.is_in_the_way(each, snapshot)]
+        if not (self._caller.released or self._is_a_command):
+            self._hold_or_release(in_the_way, turn)
+        if snapshot.now > hook.time + hook.seconds:
+            return None
+        if self._has_work_left(in_the_way, turn):
+            return loop.USUAL_PAUSE if snapshot.settled else loop.SHORTEST_PAUSE
+        return WATCHING_PAUSE if self._has_reason_to_watch(turn) else None
+
+    # When the caller goes on
+
+    def _hold_or_release(self, in_the_way: list[Decision], turn: Turn) -> None:
+        snapshot, hook = turn.snapshot, turn.snapshot.hook
+        self._waited_for.update({each.process.key: each for each in in_the_way if each.devices})
+        if in_the_way or self._last_in_the_way == NEVER:
+            self._last_in_the_way = snapshot.now
+        slipping = hook.waits_for != table.NOTHING and _may_have_missed_one(snapshot, self._last_in_the_way)
+        must_wait = in_the_way or slipping or self._reporter.holds_up_the_caller(self._waited_for, turn)
+        if must_wait and snapshot.now < wait.latest_release(snapshot):
+            return self._reporter.job_output.of_waiting(in_the_way, snapshot)
+        self._reporter.at_release(bool(in_the_way), list(self._waited_for.values()), owner.running_jobs(snapshot), turn)
+        self._tidy(turn)
+        self._caller.release(self._exit_code)
+        self.in_background = True
+
+    # When the sweep is over
+
+    def _has_work_left(self, in_the_way: list[Decision], turn: Turn) -> bool:
+        awaited = in_the_way or any(self._sees_through(each.leftover, turn.snapshot) for each in turn.awaited)
+        if awaited or self._last_awaited == NEVER:
+            self._last_awaited = turn.snapshot.now
+        if awaited or not (self._caller.released or self._is_a_command):
+            return True
+        if self._reporter.is_busy(turn) or _awaits_a_dead_end(turn):
+            return True
+        return _may_have_missed_one(turn.snapshot, self._last_awaited)
+
+    def _sees_through(self, leftover: Decision, snapshot: Snapshot) -> bool:
+        """Whether this sweep stays until the leftover has gone. Otherwise another has its lock."""
+        hook, history = snapshot.hook, self.full.history
+        if leftover.owner_id in history.locked:
+            return True
+        if leftover.job != hook.job:
+            return False
+        may_have_to_drain = hook.drains and bool(leftover.devices)
+        return may_have_to_drain or not history.get(leftover.process.key, LOGGED[True])
+
+    def _has_reason_to_watch(self, turn: Turn) -> bool:
+        return not self._is_a_command and (
+            any(_is_worth_watching(each, turn.snapshot) for each in turn.decisions)
+            or any(_audit_has_yet_to_see(each, turn.snapshot) for each in turn.owned)
+        )
+
+    def _deal_with_survivors(self, turn: Turn) -> None:
+        if self._survivors.issuperset(each.process.key for each in turn.survivors):
+            return
+        from gpuleash.kill import drain  # It brings in subprocess.
+
+        self._survivors.update(each.process.key for each in turn.survivors)
+        self._reporter.events.survivors(turn.survivors)
+        snapshot, hook = turn.snapshot, turn.snapshot.hook
+        by_node: dict[str, list[Decision]] = {}  # Several slurmds can share one machine.
+        for survivor in filter(drain.is_grounds, turn.survivors) if hook.drains else ():
+            by_node.setdefault((survivor.step and survivor.step.node) or hook.node, []).append(survivor)
+            if hook.opens_job and hook.gpus and wait.is_on_the_callers_gpus(survivor, snapshot):
+                self._exit_code = REFUSE_JOB
+        for node, survivors in by_node.items():
+            drain.drain(survivors, node, self.full.squeue.controller, self.log.record)
+
+    def _finish(self, refused: set[Key]) -> Result:
+        first, last = self._turns[0], self._turns[-1]
+        snapshot, hook, walk = last.snapshot, last.snapshot.hook, self.full.quick.walk
+        self._reporter.finish(last)
+        health.say_what_was_missed(snapshot, walk, refused, self.log)
+        if hook.resumes:
+            self._reporter.of_health(first, last, owner.running_jobs(first.snapshot), walk.denied)
+            self._resume(snapshot)
+        self.full.nvml.close()
+        self.log.publish()
+        self._tidy(last)
+        if hook.unmarked and hook.writes:
+            records.remove_drafts()
+        return Result(self._reporter.entries(), self.log.events, len(last.planned), last.decisions, snapshot)
+
+    def _resume(self, snapshot: Snapshot) -> None:
+        if snapshot.settings.mode == "enforce" and snapshot.settings.drain and not snapshot.hook.dry_run:
+            from gpuleash.kill import drain
+
+            drain.resume(snapshot, self.full.squeue.controller, self.log.record)
+
+    def _tidy(self, turn: Turn) -> None:
+        snapshot, quick = turn.snapshot, self.full.quick
+        unfinished = {
+            each.step.id for each in turn.decisions if each.step and (each.enforced or each.reason in IN_USE_REASONS)
+        }
+        complete = snapshot.settled and not quick.walk.denied and not snapshot.settings.is_off
+        tidy.tidy(snapshot, quick.sought, complete, unfinished)
+
+
+def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
+    """Whether the decision, or what is said of it, depends on which GPUs the process pins."""
+    hook = snapshot.hook
+    if not decision.process.devices or decision.settings.mode == "off":
+        return False
+    if decision.action == END or decision.reason in IN_USE_REASONS:
+        return True
+    if hook.watches_ranks:  # NVML may show that the worker has a context of its own.
+        return decision.is_dead_ranks_worker
+    is_a_users = decision.job is not None or snapshot.is_a_person(decision.process.uid)
+    return is_a_users and (hook.closes_step or hook.resumes or (hook.precedes_work and bool(snapshot.callers_indexes)))
+
+
+def _jobs_to_keep_watching(turn: Turn) -> set[int | None]:
+    """After its first scan, a command passes over the running jobs in which it has nothing to end."""
+    asked = turn.snapshot.hook.request is not None  # Its user is told of the orphans that it leaves.
+    return {each.job for each in turn.decisions if each.action == END or (asked and each.process.devices)}
+
+
+def _may_have_missed_one(snapshot: Snapshot, last_found_at: float) -> bool:
+    return not snapshot.settled and snapshot.now <= last_found_at + UNSETTLED_SECONDS
+
+
+def _awaits_a_dead_end(turn: Turn) -> bool:
+    """Whether a process that this hook would end as a dead end is taking a while to show what it is."""
+    hook = turn.snapshot.hook
+    if turn.snapshot.now > hook.time + 2 * dead_ends.IDLE_SECONDS:
+        return False
+    if hook.request:
+        spared = (each for each in turn.decisions if each.action != END and each.process.key in hook.request.chosen)
+        return any(turn.snapshot.now < each.dead_end_at < NEVER for each in spared)
+    return hook.watches_ranks and any(each.reason == "dead-rank-worker" for each in turn.decisions)
+
+
+def _is_worth_watching(decision: Decision, snapshot: Snapshot) -> bool:
+    """Whether to stay in the background for the sake of a process that is spared as things stand."""
+    hook = snapshot.hook
+    if decision.action != SPARE or decision.job != hook.job:
+        return False
+    if decision.reason in IN_USE_REASONS:  # When the step or task that uses it ends, no hook may start.
+        return (
+            hook.looks_at == table.ITS_STEP
+            and decision.jobs == (hook.job,)
+            and hook.job in owner.running_jobs(snapshot)
+        )
+    # Under Scope=gpu, it may be a run that has yet to open its GPU.
+    return (
+        hook.closes_job and decision.reason == "no-gpu" and snapshot.now < hook.time + decision.settings.grace_seconds
+    )
+
+
+def _audit_has_yet_to_see(leftover: Decision, snapshot: Snapshot) -> bool:
+    """An audit tells the admin which leftovers were working, so it watches each for as long as enforcing would."""
+    if leftover.enforced or leftover.job != snapshot.hook.job or activity.has_worked(leftover.process, snapshot):
+        return False
+    return snapshot.now < min(leftover.dead_end_at, snapshot.hook.time + dead_ends.IDLE_SECONDS)

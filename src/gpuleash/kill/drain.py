@@ -3,53 +3,76 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from gpuleash.model import DESCENT, KILL, MARK, Snapshot, Verdict
+from gpuleash.model import DESCENT, KILL, MARK, Decision, Snapshot
+from gpuleash.node import records
 from gpuleash.node.gpus import label
-from gpuleash.node.slurm import Controller, ControllerError
-from gpuleash.report.log import Log
+from gpuleash.node.slurm import Controller, ControllerError, NodeState
 
 PREFIX = "gpuleash:"
 OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
 
-
-def grounds(survivors: Sequence[Verdict]) -> list[Verdict]:
-    """A user can forge an environment, so only descent and the mark can drain a node."""
-    holders = (v for v in survivors if v.process.devices or (v.stake and (v.process.exiting or v.process.unseen)))
-    return [verdict for verdict in holders if verdict.evidence in (DESCENT, MARK) and verdict.settings.drain]
+Record = Callable[..., None]  # It takes an event's name, its message and its fields.
 
 
-def drain(survivors: Sequence[Verdict], node: str, controller: Controller, journal: Log) -> None:
+def is_grounds(survivor: Decision) -> bool:
+    """Whether it drains the node. A user can forge an environment, so only descent and the mark can."""
+    process = survivor.process
+    holds_a_gpu = process.devices or (survivor.devices and (process.exiting or process.unseen))
+    return bool(holds_a_gpu) and survivor.evidence in (DESCENT, MARK) and survivor.settings.drain
+
+
+def drain(survivors: Sequence[Decision], node: str, controller: Controller, record: Record) -> None:
     first = survivors[0]
     # The reason has no word of a user's.
-    reason = f"{PREFIX} pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.stake)}"
+    reason = f"pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.pins or first.devices)}"
     if len(survivors) > 1:
         reason += f", as did {len(survivors) - 1} more"
     try:
         state = controller.node(node)
         if not state.flags & OUT_OF_SERVICE:
-            controller.drain(node, reason)
-            journal.record("drain", f"drained {node}: {reason[len(PREFIX) + 1 :]}", reason=reason, job=first.job)
+            controller.drain(node, f"{PREFIX} {reason}")
+            record("drain", f"drained {node}: {reason}", reason=f"{PREFIX} {reason}", job=first.job)
+            records.write_drain(node, controller.node(node).reason_time)
         elif not state.reason.startswith(PREFIX):
-            journal.notice(f"{node} is already out of service, and keeps its reason: {state.reason}")
+            record("notice", f"{node} is already out of service, and keeps its reason: {state.reason}")
     except ControllerError as error:
-        journal.notice(f"cannot drain {node}, and the next `gpuleash health` will try again: {error}")
+        record("notice", f"cannot drain {node}, and the next `gpuleash health` will try again: {error}")
 
 
-def resume(snapshot: Snapshot, controller: Controller, journal: Log) -> None:
-    node, suspects = snapshot.moment.node, snapshot.suspects
-    killed = [(process, claim) for process in suspects.values() if (claim := snapshot.claim(process, KILL))]
-    if not snapshot.settled or any(process.devices or claim.devices for process, claim in killed):
+def resume(snapshot: Snapshot, controller: Controller, record: Record) -> None:
+    node = snapshot.hook.node
+    if not snapshot.settled or _has_a_survivor(snapshot):
         return
     try:
         state = controller.node(node)
-        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX):
+        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX) or _still_holds(state.reason, snapshot):
             return
-        # With /run lost, nothing but the reason shows who the survivor is.
-        named = suspects.get(int(found[1])) if (found := re.search(r"pid (\d+)", state.reason)) else None
-        if not (named and (named.devices or named.unseen)):
-            controller.undrain(node)
-            journal.record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
+        if _was_drained_again(node, state):
+            return record("notice", f"{node} is left drained: something else, such as NHC, has since drained it too")
+        controller.undrain(node)
+        record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
     except ControllerError as error:
-        journal.notice(f"cannot tell whether {node} has a drain to lift: {error}")
+        record("notice", f"cannot tell whether {node} has a drain to lift: {error}")
+
+
+def _has_a_survivor(snapshot: Snapshot) -> bool:
+    for process in snapshot.processes.values():
+        sigkill = snapshot.note(process, KILL)
+        if sigkill and (process.devices or sigkill.devices):
+            return True
+    return False
+
+
+def _was_drained_again(node: str, state: NodeState) -> bool:
+    """When NHC fails a node that is drained already, it keeps the reason's text. Only the reason's time shows it."""
+    ours = records.read_drain(node)
+    return ours is not None and state.reason_time is not None and state.reason_time > ours
+
+
+def _still_holds(reason: str, snapshot: Snapshot) -> bool:
+    """With /run lost, nothing but the drain's reason shows who the survivor is."""
+    found = re.search(r"pid (\d+)", reason)
+    named = snapshot.processes.get(int(found[1])) if found else None
+    return named is not None and bool(named.devices or named.unseen)

@@ -1,103 +1,209 @@
-"""The loop: at each look, send the signals that the rule says are due. It knows nothing of Slurm."""
+"""Scan, decide, signal, sleep. The hooks, `reap`, `run`, `gpu-check` and the model test all run this one loop."""
 
 from __future__ import annotations
 
-import signal
+import time
 from collections.abc import Callable, Sequence
 
-from gpuleash.kill.signal import send
-from gpuleash.model import END, KILL, RELAYED, TERM, WORKED, Key, Snapshot, Verdict
-from gpuleash.node.claims import Claims
-from gpuleash.rule import finished
-from gpuleash.rule.finished import MOMENT_SECONDS, Order
+from gpuleash.kill import activity, rule
+from gpuleash.kill.signal import Sender, last_check
+from gpuleash.kill.timing import TERM_TO_KILL_SECONDS, Timing
+from gpuleash.model import (
+    END,
+    IN_USE,
+    IN_USE_REASONS,
+    KILL,
+    NO_LONGER_IN_USE,
+    SEEN,
+    WORKED,
+    Decision,
+    Hook,
+    Key,
+    Signal,
+    Snapshot,
+    Turn,
+)
+from gpuleash.node import proc
+from gpuleash.node.history import History
 
-POLL_SECONDS = 0.01  # Just after a signal.
-SLOW_POLL_SECONDS = 0.2
-IDLE_POLL_SECONDS = 1.0  # While it only waits for a client to go.
-UNSETTLED_SECONDS = 3.0  # How long to keep looking for something that may have slipped past.
-GPULESS_KILL_WAIT_SECONDS = 2.0
-SPARE_SECONDS = 10.0  # After the grace and KillWaitSeconds, nothing more can be done.
-
-Sent = dict[signal.Signals, list[Verdict]]
+STALE_SECONDS = 0.5  # If getting ready for a signal takes longer, there is another scan first.
+SHORTEST_PAUSE = 0.01  # Just after a signal.
+USUAL_PAUSE = 0.2
+NO_GPU_KILL_WAIT_SECONDS = 2.0
+HOPELESS_SECONDS = 10.0  # After the grace and KillWaitSeconds, nothing more can be done.
 
 
-class Ending:
-    """Call `plan` and then `signal` for each look, until `is_over`."""
+class Caller:
+    """What runs the loop. It says what is on the node, and when to stop. It has no say in what gets a signal."""
 
-    def __init__(self, claims: Claims, send: Callable[..., bool] = send) -> None:
-        self._claims, self._send = claims, send
-        self._clocks = finished.Clocks()
-        self._last_needed: float | None = None
-        self._last_sent = 0.0
-        self.refused: set[Key] = set()  # What the kernel would not let us signal.
+    in_background = False  # It then takes on no other job's leftovers, so that it comes to an end.
 
-    def plan(self, verdicts: list[Verdict], snapshot: Snapshot) -> list[Order]:
-        self._clocks = self._clocks.after(verdicts, snapshot)
-        for verdict in verdicts:  # For a sweep that takes over.
-            watched = verdict.action == END or verdict.reason == "dead-rank-worker"
-            if watched and finished.has_worked(snapshot.traces[verdict.process.key]):
-                self._claims.take(verdict.process.key, WORKED)
-        return finished.plan(verdicts, snapshot, self._clocks)
+    def scan(self) -> Snapshot:
+        raise NotImplementedError
 
-    def due(self, orders: Sequence[Order], snapshot: Snapshot) -> list[Order]:
+    def with_gpu_memory(self, snapshot: Snapshot, decisions: Sequence[Decision]) -> Snapshot:
+        """The same snapshot, or one that also has NVML's word, if these decisions show that it is needed."""
+        return snapshot
+
+    def reread(self, snapshot: Snapshot) -> Snapshot:
+        """The same processes, with the settings and the records as they are now."""
+        return snapshot
+
+    def before_signals(self, turn: Turn) -> None:
+        """Describe what is about to die. This may be slow, as the last check is yet to come."""
+
+    def announce(self, due: Sequence[Signal], turn: Turn) -> None:
+        """The signals have passed the last check. This must not block."""
+
+    def after_signals(self, turn: Turn) -> float | None:
+        """Returns the longest that the loop may sleep, or None to end it."""
+        raise NotImplementedError
+
+
+class Loop:
+    """`clock` and `send` are for a node that is only a model."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        history: History,
+        clock: Callable[[], float] = proc.now,
+        send: Callable[..., bool] | None = None,
+    ) -> None:
+        self._caller, self._history, self._clock = caller, history, clock
+        self._watch, self._timing, self._sender = activity.Watch(), Timing(), Sender(history, send)
+        self._last_signal_at = 0.0
+        self._was_stale = False
+
+    @property
+    def refused(self) -> set[Key]:
+        """The processes that the kernel would not let it signal."""
+        return self._sender.refused
+
+    def run(self) -> None:
+        while (pause := self.turn()) is not None:
+            time.sleep(pause)
+
+    def turn(self) -> float | None:
+        """Returns the seconds until the next turn, or None after the last."""
+        snapshot, decisions = self._decide(self._watch.add_to(self._caller.scan()))
+        owned = self._take_on(decisions, snapshot)
+        planned = [each for each in self._timing.plan(decisions, snapshot) if _concerns(each.leftover, snapshot.hook)]
+        turn = Turn(
+            snapshot=snapshot,
+            decisions=tuple(each for each in decisions if _concerns(each, snapshot.hook)),
+            owned=tuple(owned),
+            planned=tuple(planned),
+            due=tuple(self._due(planned, snapshot)),
+        )
+        turn = self._with_outlook(self._signal(turn))
+        longest = self._caller.after_signals(turn)
+        return None if longest is None else self._pause(turn, longest)
+
+    def _decide(self, scanned: Snapshot) -> tuple[Snapshot, list[Decision]]:
+        scanned = scanned.but(history=dict(self._history.notes))
+        decisions = rule.decide(scanned)
+        snapshot = self._caller.with_gpu_memory(scanned, decisions)
+        return snapshot, decisions if snapshot is scanned else rule.decide(snapshot)
+
+    def _take_on(self, decisions: list[Decision], snapshot: Snapshot) -> list[Decision]:
+        """Note what this scan has found, and return the leftovers that this sweep has the lock for.
+
+        One sweep has an owner's lock, and it alone signals, logs and counts that owner's leftovers.
+        """
+        hook, leftovers = snapshot.hook, []
+        for decision in decisions:
+            if hook.ends and _concerns(decision, hook):
+                self._note(decision, snapshot)
+                leftovers += [decision] if decision.action == END else []
+        self._lock(leftovers, hook)
+        return [each for each in leftovers if each.owner_id in self._history.locked]
+
+    def _lock(self, leftovers: list[Decision], hook: Hook) -> None:
+        for owner_id in {each.owner_id for each in leftovers if each.job == hook.job or not self._caller.in_background}:
+            self._history.lock(owner_id)
+
+    def _note(self, decision: Decision, snapshot: Snapshot) -> None:
+        """For the sweeps that come later, or take over."""
+        history, process = self._history, decision.process
+        if decision.reason in IN_USE_REASONS:
+            history.add(process.key, SEEN, decision.job, decision.pins)
+            history.add(process.key, IN_USE)
+            history.drop(process.key, NO_LONGER_IN_USE)
+        elif decision.action == END:
+            history.add(process.key, SEEN, decision.job, decision.pins)
+            if history.get(process.key, IN_USE):
+                history.add(process.key, NO_LONGER_IN_USE)
+        if (decision.action == END or decision.is_dead_ranks_worker) and activity.has_worked(process, snapshot):
+            history.add(process.key, WORKED)
+
+    def _due(self, planned: list[Signal], snapshot: Snapshot) -> list[Signal]:
         """Parents come before their children, and otherwise the newest first."""
-        due = [order for order in orders if order.due <= snapshot.now and order.verdict.process.key not in self.refused]
-        due = [order for order in due if not self._claims.get(order.verdict.process.key, KILL)]
-        return sorted(due, key=lambda o: (len(snapshot.ancestors(o.verdict.process)), -o.verdict.process.started))
 
-    def signal(self, due: Sequence[Order], snapshot: Snapshot) -> Sent:
-        sent: Sent = {}
-        for order in due:
-            verdict, key = order.verdict, order.verdict.process.key
-            try:
-                # The claim comes first: a second SIGTERM makes many programs abandon their checkpoint.
-                if order.signal == TERM and self._claim(verdict, TERM):
-                    if self._send(*key, signal.SIGTERM, signal.SIGCONT):  # A stopped process has to be woken.
-                        sent.setdefault(signal.SIGTERM, []).append(verdict)
-                elif order.signal == KILL and self._send(*key, signal.SIGKILL):
-                    self._claim(verdict, TERM)
-                    self._claim(verdict, KILL)
-                    sent.setdefault(signal.SIGKILL, []).append(verdict)
-            except PermissionError:
-                self.refused.add(key)
-        self._last_sent = snapshot.now if due else self._last_sent  # One that had just gone may have left a child.
-        for process in snapshot.suspects.values():
-            terms = (self._claims.get(above.key, TERM) for above in snapshot.ancestors(process))
-            if term := next(filter(None, terms), None):
-                self._claims.take(process.key, RELAYED, term.job, time=term.time)
-        return sent
+        def order(signal: Signal) -> tuple[int, float]:
+            return len(snapshot.ancestors(signal.leftover.process)), -signal.leftover.process.started
 
-    def outlived_kill(self, verdict: Verdict, now: float) -> bool:
-        claim, wait = self._claims.get(verdict.process.key, KILL), verdict.settings.kill_wait_seconds
-        wait = wait if verdict.stake else min(wait, GPULESS_KILL_WAIT_SECONDS)
-        return claim is not None and now >= claim.time + max(wait, MOMENT_SECONDS)
+        return sorted(
+            (each for each in planned if each.due <= snapshot.now and self._can_signal(each.leftover)), key=order
+        )
 
-    def worth_waiting_for(self, orders: Sequence[Order], now: float) -> list[Order]:
-        def may_yet_go(order: Order) -> bool:
-            verdict = order.verdict
-            limit = self._clocks.closed.get((verdict.owner, order.grace_ends), now) + verdict.settings.kill_wait_seconds
-            hopeless = verdict.process.key in self.refused or now > limit + SPARE_SECONDS
-            return not (hopeless or self.outlived_kill(verdict, now))
+    def _can_signal(self, leftover: Decision) -> bool:
+        key = leftover.process.key
+        return leftover.owner_id in self._history.locked and not (key in self.refused or self._history.get(key, KILL))
 
-        return list(filter(may_yet_go, orders))
+    def _signal(self, turn: Turn) -> Turn:
+        """All that can be slow comes before the last check. It can put a signal off by one turn, and no more."""
+        snapshot, due, was_stale = turn.snapshot, list(turn.due), self._was_stale
+        if not was_stale:
+            self._caller.before_signals(turn)
+        self._sender.prepare(due)
+        self._was_stale = bool(due) and not was_stale and self._clock() > snapshot.now + STALE_SECONDS
+        if self._was_stale:
+            due = []
+        if due:
+            self._last_signal_at = snapshot.now
+            due = last_check(due, snapshot, self._caller.reread(snapshot))
+            self._caller.announce(due, turn)
+        sent = self._sender.send_all(due, snapshot)
+        notices, self._sender.notices = self._sender.notices, []
+        return turn.but(sent=tuple(sent), notices=tuple(notices))
 
-    def is_over(self, awaited: Sequence[object], snapshot: Snapshot) -> bool:
-        if awaited or self._last_needed is None:
-            self._last_needed = snapshot.now
-        return not awaited and (snapshot.settled or snapshot.now > self._last_needed + UNSETTLED_SECONDS)
+    def _with_outlook(self, turn: Turn) -> Turn:
+        now = turn.snapshot.now
+        survivors = tuple(each.leftover for each in turn.planned if self._has_outlived_sigkill(each.leftover, now))
+        return turn.but(
+            survivors=survivors, awaited=tuple(each for each in turn.planned if self._may_yet_go(each.leftover, now))
+        )
 
-    def pause(self, awaited: Sequence[Order], snapshot: Snapshot) -> float:
-        """Seconds until the next look. Only speed catches a process that keeps changing its pid."""
-        now = snapshot.now
-        if not snapshot.settled and any(now > closed for closed in self._clocks.closed.values()):
+    def _has_outlived_sigkill(self, leftover: Decision, now: float) -> bool:
+        """A driver can take long to free a large context."""
+        sigkill, wait = self._history.get(leftover.process.key, KILL), leftover.settings.kill_wait_seconds
+        if not (leftover.devices or leftover.process.unseen or leftover.process.exiting):
+            wait = min(wait, NO_GPU_KILL_WAIT_SECONDS)
+        return sigkill is not None and now >= sigkill.time + max(wait, TERM_TO_KILL_SECONDS)
+
+    def _may_yet_go(self, leftover: Decision, now: float) -> bool:
+        hopeless_at = self._timing.overdue_since(leftover) + leftover.settings.kill_wait_seconds + HOPELESS_SECONDS
+        return not (
+            now > hopeless_at or leftover.process.key in self.refused or self._has_outlived_sigkill(leftover, now)
+        )
+
+    def _pause(self, turn: Turn, longest: float) -> float:
+        """Scans come fast after a signal, and ever more slowly from then on."""
+        snapshot = turn.snapshot
+        # Only speed catches a process that keeps changing its pid.
+        if self._was_stale or (self._timing.has_seen_a_grace_end and not snapshot.settled):
             return 0.0
-        if not (awaited or snapshot.settled) and now < (self._last_needed or now) + UNSETTLED_SECONDS:
-            return POLL_SECONDS
-        if not awaited and now > snapshot.moment.time + SPARE_SECONDS:
-            return IDLE_POLL_SECONDS
-        soonest = min((order.due - now for order in awaited if order.due > now), default=SLOW_POLL_SECONDS)
-        since_news = now - max(self._last_sent, snapshot.moment.time)
-        return max(POLL_SECONDS, min(soonest, since_news / 8, SLOW_POLL_SECONDS))
+        until_due = [each.due - snapshot.now for each in turn.awaited if each.due > snapshot.now]
+        since_news = snapshot.now - max(self._last_signal_at, snapshot.hook.time)
+        pause = min([since_news / 8, *until_due, *([USUAL_PAUSE] if turn.awaited else [])])
+        return min(max(pause, SHORTEST_PAUSE), longest)
 
-    def _claim(self, verdict: Verdict, kind: str) -> bool:
-        return self._claims.take(verdict.process.key, kind, verdict.job, verdict.stake)
+
+def _concerns(decision: Decision, hook: Hook) -> bool:
+    """Whether the hook attends to the process at all."""
+    if decision.settings.mode == "off":
+        return False
+    if hook.only_step is not None:
+        return decision.step is not None and decision.step.id == hook.only_step
+    return hook.only_job in (None, decision.job) or decision.asked_for

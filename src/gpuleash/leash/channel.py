@@ -30,6 +30,7 @@ class Orders(NamedTuple):
     grace: float
     kill_wait: float
     fds: tuple[int, ...] = ()  # For the command alone.
+    for_a_person: bool = False  # Its stderr is read by one, even if it is no terminal.
 
 
 class Started(NamedTuple):
@@ -42,6 +43,8 @@ class Outcome(NamedTuple):
     lines: list[str]
     free: bool  # Whether nothing is left that holds a GPU, or may.
     hurried: bool
+    lingers: bool = False  # The keeper stays on, for a daemon that another run uses.
+    daemon_has_gpu: bool = False
 
 
 def readable(fds: Iterable[int], seconds: float | None) -> set[int]:

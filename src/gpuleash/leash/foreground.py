@@ -8,10 +8,12 @@ import resource
 import signal
 import time
 
-from gpuleash.kill.loop import POLL_SECONDS
+from gpuleash.kill.loop import SHORTEST_PAUSE
 from gpuleash.leash import keeper, kernel
+from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import Channel, Orders, Outcome, Started, readable, say
-from gpuleash.leash.leftovers import Account, Leftovers, Terms, program_name
+from gpuleash.leash.leftovers import Leftovers, Terms
+from gpuleash.leash.nameplate import Nameplate
 from gpuleash.leash.tree import Tree
 from gpuleash.node import proc
 
@@ -23,7 +25,7 @@ class CannotExecute(OSError):
 def run(command: list[bytes], environment: dict[bytes, bytes], grace: float, kill_wait: float) -> Outcome:
     """It takes over this process's signals and children for good."""
     _await_predecessors(grace + kill_wait)
-    orders = Orders(command, environment, kernel.block_signals(), os.getpid(), grace, kill_wait)
+    orders = Orders(command, environment, kernel.block_signals(), os.getpid(), grace, kill_wait, for_a_person=True)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
@@ -40,7 +42,7 @@ def run(command: list[bytes], environment: dict[bytes, bytes], grace: float, kil
         channel.request(*(each for each in mail.take() if each.number != signal.SIGCHLD))
     outcome: Outcome | None = channel.receive()
     with contextlib.suppress(ChildProcessError):
-        os.waitpid(keeper_pid, 0)
+        os.waitpid(keeper_pid, os.WNOHANG if outcome and outcome.lingers else 0)
     if started and started.errno:
         raise (CannotExecute if started.pid else OSError)(started.errno, os.strerror(started.errno))
     return outcome or _stand_in(tree, orders, started.pid if started else 0, mail)
@@ -69,7 +71,7 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outco
         gentle=True,
         had_sigterm=lambda process: process.key == account.command,
     )
-    Leftovers(tree, terms, account, lambda: any(each.number == signal.SIGINT for each in mail.take())).end()
+    Leftovers(tree, terms, account, lambda turn: any(each.number == signal.SIGINT for each in mail.take())).end()
     lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
     return Outcome(tree.statuses[pid], lines, account.free, hurried=False)
 
@@ -83,12 +85,12 @@ def _await_predecessors(seconds: float) -> None:
             if proc.now() > began + notice:
                 notice = seconds
                 say(f"waiting for pid {key[0]} to end what an earlier run, which was killed, left behind.")
-            time.sleep(POLL_SECONDS)
+            time.sleep(SHORTEST_PAUSE)
 
 
 def _predecessor(pid: int, ancestors: set[int]) -> tuple[int, int] | None:
     """Its pid and start time, if it is this user's keeper, was started from here, and is no longer waited for."""
-    if (plate := keeper.Nameplate.read(pid)) is None:
+    if (plate := Nameplate.read(pid)) is None:
         return None
     with contextlib.suppress(OSError):
         stat, process = proc.stat(pid), proc.process(pid)

@@ -5,7 +5,6 @@ It has a session and a name of its own, so it outlives a SIGKILL for its holder'
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import math
 import os
@@ -14,18 +13,19 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from gpuleash.leash import kernel
+from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable, say
 from gpuleash.leash.kernel import CATCHABLE, Inbox
-from gpuleash.leash.leftovers import Account, Leftovers, Terms, program_name
+from gpuleash.leash.leftovers import Leftovers, Terms
+from gpuleash.leash.nameplate import LINGERING_NAME, Nameplate
 from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Warnings, Witness
 from gpuleash.leash.tree import Tree
-from gpuleash.model import Process
+from gpuleash.model import Process, Turn
 from gpuleash.node import proc
 
-NAME = "tree-keeper"  # Without "gpuleash", so that `pkill -9 gpuleash` leaves it to clean up.
 NOTICE_SECONDS = 2.0
 WARNED_POLL_SECONDS = 0.5
 INTERRUPTS = (signal.SIGTERM, signal.SIGINT)
@@ -43,6 +43,8 @@ def serve(channel: Channel, orders: Orders) -> NoReturn:
             if os.getppid() != orders.holder or not channel.send(outcome):
                 for line in outcome.lines:
                     say(line)
+            if outcome.lingers:
+                keeper.linger()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -56,31 +58,6 @@ def main() -> None:
     channel = Channel(end)
     if orders := channel.receive():
         serve(channel, orders)
-
-
-class Nameplate(NamedTuple):
-    """A keeper's command line, from which a later `gpuleash run` learns whether to wait for it."""
-
-    holder: int
-    session: int  # The holder's.
-    opener: int = 0  # The parent of that session's leader.
-    depth: int = 0  # How many ancestors the keeper began with. It shows 0 until the run is interrupted.
-
-    @classmethod
-    def of_this_keeper(cls, holder: int) -> Nameplate:
-        """Call it before leaving the holder's session."""
-        session = os.getsid(0)
-        return cls(holder, session, [*kernel.ancestors(session), 0][0], len(kernel.ancestors(os.getpid())))
-
-    @classmethod
-    def read(cls, pid: int) -> Nameplate | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            if proc.read(f"/proc/{pid}/comm") == f"{NAME}\n".encode():
-                return cls(*map(int, (proc.read(f"/proc/{pid}/cmdline") or b"").strip(b"\0").split()[1:]))
-        return None
-
-    def put_up(self) -> None:
-        kernel.rename(NAME.encode(), " ".join(map(str, (NAME, *self))).encode())
 
 
 class Keeper:
@@ -133,11 +110,22 @@ class Keeper:
         if self._tree.statuses[self._witness.pid] is None:
             self._witness.dismiss()
         self._witness.fds, self._asked = [], []
-        if os.isatty(2) and terms.grace_ends > proc.now() + 2 * NOTICE_SECONDS:
+        if (self._orders.for_a_person or os.isatty(2)) and terms.grace_ends > proc.now() + 2 * NOTICE_SECONDS:
             self._notice = proc.now() + NOTICE_SECONDS
-        account = Account(program_name(self._orders.command), self._command)
-        Leftovers(self._tree, terms, account, self._attend).end()
-        return Outcome(self._status, account.lines, account.free, self._hurried)
+        account = self._account = Account(program_name(self._orders.command), self._command)
+        self._leftovers = Leftovers(self._tree, terms, account, self._attend)
+        self._leftovers.end()
+        return Outcome(
+            self._status, account.lines, account.free, self._hurried, bool(account.in_use), account.gpu_is_in_use
+        )
+
+    def linger(self) -> None:
+        """The run has returned, and has left a daemon that another run uses. End that once its last client has gone."""
+        kernel.rename(LINGERING_NAME.encode(), LINGERING_NAME.encode())
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):  # Whoever reads the run's output would wait for these.
+            os.dup2(null, fd)
+        self._leftovers.linger()
 
     def _listen(self, seconds: float) -> None:
         readable([self._inbox.fd, *self._witness.fds, *[self._channel.fd] * (not self._let_go)], seconds)
@@ -199,14 +187,14 @@ class Keeper:
             grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, bool(status) and not gentle
         )
 
-    def _attend(self) -> bool:
+    def _attend(self, turn: Turn) -> bool:
         """While the leftovers are being ended, one more Ctrl-C cuts their grace short."""
         self._listen(0)
         self._hurried |= signal.SIGINT in {*self._asked} - self._ignored and not self._relay.is_echo(signal.SIGINT)
         self._asked.clear()
-        if proc.now() > self._notice and not self._hurried and os.getppid() == self._orders.holder:
+        if turn.awaited and proc.now() > self._notice and not self._hurried and os.getppid() == self._orders.holder:
             self._notice = math.inf
-            say(f"waiting for what {program_name(self._orders.command)} started to finish. Ctrl-C ends it now.")
+            say(self._account.waiting_for(turn) + (" Ctrl-C ends it now." if os.isatty(2) else ""))
         return self._hurried
 
 

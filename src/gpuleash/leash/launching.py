@@ -113,7 +113,9 @@ class Launched:
     @property
     def gpu_free(self) -> bool:
         """Whether the tree has ended, and nothing is left of it that may hold a GPU."""
-        return self._collect(0) and self._outcome is not None and self._outcome.free
+        return (
+            self._collect(0) and self._outcome is not None and self._outcome.free and not self._outcome.daemon_has_gpu
+        )
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait for the command to end, and for what it left to be ended. Returns `returncode`."""
@@ -187,7 +189,7 @@ class Launched:
                 say(line)
             self._channel.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._keeper.wait(REAP_SECONDS)
+                self._keeper.wait(0 if outcome.lingers else REAP_SECONDS)
         return True
 
 

@@ -1,29 +1,26 @@
-"""End what is left of a command's tree, by the sweep's rule for what has finished, and say so."""
+"""End what is left of a command's tree. This only says what is there: kill/ decides, as it does for the hooks."""
 
 from __future__ import annotations
 
-import signal
-import time
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+import os
+from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuleash.hooks import table as moments
-from gpuleash.kill.loop import POLL_SECONDS, Ending, Sent
+from gpuleash.kill import loop
+from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
+from gpuleash.leash import kernel
+from gpuleash.leash.account import Account
+from gpuleash.leash.nameplate import Nameplate
 from gpuleash.leash.tree import Tree
-from gpuleash.model import DESCENT, END, TERM, Key, Process, Snapshot, Verdict
-from gpuleash.node import proc, sockets
-from gpuleash.node.claims import Claims
+from gpuleash.model import IN_USE_REASONS, NEVER, Command, Hook, Key, Process, Settings, Snapshot, Turn
+from gpuleash.node import proc
 from gpuleash.node.examine import Examiner
-from gpuleash.node.gpus import label
-from gpuleash.rule.finished import MOMENT_SECONDS
-from gpuleash.settings import Settings
-from gpuleash.text import decode, printable, processes
+from gpuleash.node.history import History
+from gpuleash.scan.connections import Connections
 
-MOST_BLIND_LOOKS = 1000  # In a row, before pausing between them.
-UNSEEN_SECONDS = 15.0  # After the grace, for a child that shows in no look.
-MOST_NAMED = 4
-MAYBE_A_GPU = frozenset({"unknown"})  # The devices of a process that cannot be read.
+MOST_BLIND_SCANS = 1000  # In a row, before pausing between them.
+UNSEEN_SECONDS = 15.0  # After the grace, for a child that shows in no scan.
+LINGERING_PAUSE = 1.0
 
 
 class Terms(NamedTuple):
@@ -36,126 +33,93 @@ class Terms(NamedTuple):
     crashed: bool = False  # The command failed, and not of a request to stop.
 
 
-class Leftovers:
-    """`attend` is called between looks. It returns True to cut the grace short."""
+class Leftovers(loop.Caller):
+    """`attend` is called between scans, with the last turn. It returns True to cut the grace short."""
 
-    def __init__(self, tree: Tree, terms: Terms, account: Account, attend: Callable[[], bool]) -> None:
+    def __init__(self, tree: Tree, terms: Terms, account: Account, attend: Callable[[Turn], bool]) -> None:
         self._tree, self._terms, self._account, self._attend = tree, terms, account, attend
-        self._claims, self._examiner = Claims(shared=False), Examiner()
+        self._examiner, self._connections = Examiner(), Connections()
+        self._loop = loop.Loop(self, History(shared=False))
         self._settings = Settings(grace_seconds=terms.grace, kill_wait_seconds=terms.kill_wait)
-        self._since = terms.grace_ends - terms.grace
-        self._moment = moments.Moment(kind=moments.RUN, time=proc.now())
-        self._first_in_line: set[Key] | None = None
+        self._hook = Hook(name="run", time=proc.now())
+        self._at_first: dict[Key, Process] = {}
+        self._untold: set[Key] = set()
+        self._late_at = NEVER  # From then on, all that is left is due SIGKILL.
+        self._give_up_at = max(terms.grace_ends, proc.now()) + terms.kill_wait + UNSEEN_SECONDS
+        self._blind_scans = 0
+        self._lingers = False
+        self._last: Turn | None = None
 
     def end(self) -> None:
-        ending, blind_looks, left = Ending(self._claims), 0, list[Verdict]()
-        give_up = max(self._terms.grace_ends, proc.now()) + self._terms.kill_wait + UNSEEN_SECONDS
-        while self._tree.reap() and proc.now() < give_up:
-            if self._attend():
-                self._settings = Settings(grace_seconds=0.0, kill_wait_seconds=self._terms.kill_wait)
-            snapshot = self._look()
-            left = self._verdicts(snapshot)
-            orders = ending.plan(left, snapshot.but(claims=dict(self._claims.known)))
-            self._account.note(ending.signal(ending.due(orders, snapshot), snapshot))
-            awaited = ending.worth_waiting_for(orders, snapshot.now)
-            if not awaited and (left or self._tree.spared):  # The spared are children too, and `reap` counts them.
-                break
-            blind_looks = 0 if left else blind_looks + 1
-            time.sleep(ending.pause(awaited, snapshot) if left else POLL_SECONDS * (blind_looks > MOST_BLIND_LOOKS))
-            left = []
-        self._account.close(left, ending.refused, unseen=not left and not self._tree.spared and self._tree.reap())
+        """Return once all has gone, or is in use by another run, or cannot be ended."""
+        if self._tree.reap():
+            self._loop.run()
+        children_are_left = self._tree.reap()
+        left = self._last.decisions if self._last and children_are_left else ()
+        self._account.close(left, self._loop.refused, unseen=children_are_left and not (left or self._tree.spared))
 
-    def _look(self) -> Snapshot:
+    def linger(self) -> None:
+        """Return once what was in use no longer is, and has been ended too."""
+        self._lingers = True
+        self._loop.run()
+
+    def scan(self) -> Snapshot:
         listed = {process.pid: process for process in self._tree.look()}
-        late = (
-            self._first_in_line is not None and proc.now() > self._since + self._settings.grace_seconds + MOMENT_SECONDS
-        )
-        # Only speed catches a process that keeps changing its pid.
-        found = self._examiner.skim(listed) if late else self._examiner.examine(listed.values())
+        is_late = proc.now() > self._late_at
+        # Only speed catches a process that keeps changing its pid, so then nothing more is read.
+        found = listed if is_late else self._examiner.examine(listed.values())
         found = {pid: process for pid, process in found.items() if process.start == listed[pid].start}
-        return Snapshot(
-            now=proc.now(), moment=self._moment, settings=self._settings, suspects=found, tree=found,
-            settled=not late or self._examiner.traces.keys() <= self._account.names.keys(),
-            traces=self._examiner.traces, sockets={} if late else sockets.of(found.values()),
-        )  # fmt: skip
+        settled = bool(found) and not (is_late and any(each.key not in self._account.names for each in found.values()))
+        snapshot = Snapshot(
+            now=proc.now(), hook=self._hook, settings=self._settings, processes=found, tree=found, settled=settled
+        )
+        snapshot = self._connections.add_to(snapshot)
+        return snapshot.but(command=self._command(snapshot))
 
-    def _verdicts(self, snapshot: Snapshot) -> list[Verdict]:
-        terms, account, stakes = self._terms, self._account, dict[int, frozenset[str]]()
-        for process in snapshot.suspects.values():
-            account.names[process.key] = process.name
-            # What a process held cannot be read once it is exiting, which is when a GPU takes its time.
-            if process.devices or ((process.unseen or process.exiting) and process.key not in account.devices):
-                account.devices[process.key] = process.devices or MAYBE_A_GPU
-            for each in (process, *snapshot.ancestors(process)) if process.key in account.devices else ():
-                stakes[each.pid] = stakes.get(each.pid, frozenset()) | account.devices[process.key]
-            if terms.had_sigterm(process):
-                self._claims.take(process.key, TERM)
-        if self._first_in_line is None and snapshot.suspects:  # A log filter has to outlast the holder that feeds it.
-            first = (p for p in snapshot.suspects.values() if not stakes or p.pid in stakes or p.key == account.command)
-            self._first_in_line = {process.key for process in first if terms.untold(process)}
-        return [
-            Verdict(
-                process=process, action=END, evidence=DESCENT, reason="command-over", settings=self._settings,
-                since=self._since, stake=stakes.get(pid, frozenset()), hurry=process.key in (self._first_in_line or ()),
-                asked=terms.gentle and not (process.forked or terms.untold(process)),
-                crashed=terms.crashed and process.session != pid,
-            )
-            for pid, process in snapshot.suspects.items()
-        ]  # fmt: skip
+    def _command(self, snapshot: Snapshot) -> Command:
+        terms, processes = self._terms, snapshot.processes.values()
+        if not self._at_first:
+            self._at_first = {process.key: process for process in processes}
+            self._untold = {process.key for process in processes if terms.untold(process)}
+        may_have_had = (each for each in processes if terms.gentle and not (each.forked or terms.untold(each)))
+        is_running = any(process.key == self._account.command for process in processes)
+        return Command(
+            pid=self._account.command[0],
+            ended_at=terms.grace_ends - terms.grace,
+            failed=terms.crashed,
+            left_a_holder=any(process.devices or process.unseen for process in self._at_first.values()),
+            had_sigterm=frozenset(process.pid for process in processes if terms.had_sigterm(process)),
+            may_have_had_request=frozenset(process.pid for process in may_have_had),
+            missed_request=frozenset(process.pid for process in processes if process.key in self._untold),
+            in_other_runs=frozenset() if is_running else _in_other_runs(snapshot),
+        )
 
-
-def program_name(command: Sequence[bytes]) -> str:
-    return printable(decode(command[0].rpartition(b"/")[2][:80]))
-
-
-class Account:
-    """What was ended and what is left, in words."""
-
-    def __init__(self, program: str, command: Key) -> None:
-        self.command = command
-        self.names: dict[Key, str] = {}
-        self.devices: dict[Key, frozenset[str]] = {}
-        self.lines: list[str] = []
-        self.free = True
-        self._program = program
-        self._signalled: dict[Key, signal.Signals] = {}
-
-    def note(self, sent: Sent) -> None:
-        self._signalled.update((verdict.process.key, number) for number, each in sent.items() for verdict in each)
-
-    def close(self, verdicts: Sequence[Verdict], refused: Collection[Key], unseen: bool) -> None:
-        left = [verdict.process.key for verdict in verdicts]
-        for key in left:
-            self._signalled.pop(key, None)
-        if self._signalled and self._signalled != {self.command: signal.SIGTERM}:
-            self.lines.append(self._ended())
-        if stuck := [key for key in left if key not in refused]:
-            self.lines.append(f"{self._listed(stuck)} outlived SIGKILL{self._gpus(stuck)}. Tell the node's admin.")
-        if foreign := [key for key in left if key in refused]:
-            self.lines.append(f"not permitted to end {self._listed(foreign)}{self._gpus(foreign)}: another user's.")
-        if unseen:
-            self.lines.append(f"{self._program} left a process that could be neither seen nor ended.")
-        self.free = not unseen and not any(key in self.devices for key in left)
-
-    def _ended(self) -> str:
-        others = [key for key in self._signalled if key != self.command]
-        if self.command not in self._signalled:
-            what = f"{processes(len(others))} that {self._program} left behind"
-        else:
-            what = f"{self._program} and {processes(len(others))} that it started" if others else self._program
-        counts = Counter(printable(self.names[key]) for key in others)
-        names = [name if count == 1 else f"{name} x{count}" for name, count in counts.most_common()]
-        killed = sum(number == signal.SIGKILL for number in self._signalled.values())
-        details = f": {_some(names)}" if names else ""
-        return f"ended {what}{self._gpus(self._signalled)}{details}." + f" {killed} needed SIGKILL." * bool(killed)
-
-    def _listed(self, keys: Sequence[Key]) -> str:
-        return _some([f"pid {key[0]} ({printable(self.names[key])})" for key in keys])
-
-    def _gpus(self, keys: Collection[Key]) -> str:
-        devices = {device for key in keys for device in self.devices.get(key, ())} - MAYBE_A_GPU
-        return f" ({label(devices)})" if devices else ""
+    def after_signals(self, turn: Turn) -> float | None:
+        self._last, now = turn, turn.snapshot.now
+        self._account.note(turn)
+        if self._attend(turn):
+            self._settings = self._settings.but(grace_seconds=0.0)
+        in_use = any(each.reason in IN_USE_REASONS for each in turn.decisions)
+        if turn.decisions:
+            last_grace = NEVER if in_use else max(each.grace_ends for each in turn.decisions)
+            self._late_at = last_grace + TERM_TO_KILL_SECONDS
+        if self._lingers and turn.decisions:
+            self._give_up_at = self._late_at + self._terms.kill_wait + UNSEEN_SECONDS
+        if not self._tree.reap() or now > self._give_up_at:
+            return None
+        if turn.awaited or (in_use and self._lingers):
+            self._blind_scans = 0
+            return LINGERING_PAUSE
+        if turn.decisions or self._tree.spared:  # The spared are children too, and `reap` counts them.
+            return None
+        self._blind_scans += 1
+        return loop.SHORTEST_PAUSE if self._blind_scans > MOST_BLIND_SCANS else 0.0
 
 
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:MOST_NAMED]) + f" and {len(items) - MOST_NAMED} more" * (len(items) > MOST_NAMED)
+def _in_other_runs(snapshot: Snapshot) -> frozenset[int]:
+    """The clients that are below the keeper of another run. A run that this one is part of does not count."""
+    clients = {
+        pid for pids in snapshot.clients.values() for pid in pids if pid in snapshot.tree
+    } - snapshot.processes.keys()
+    own = {os.getpid(), *kernel.ancestors(os.getpid())} if clients else set()
+    return frozenset(pid for pid in clients if any(map(Nameplate.read, set(kernel.ancestors(pid)) - own)))

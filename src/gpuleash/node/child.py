@@ -39,8 +39,8 @@ class Child:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._questions, json.dumps(question).encode() + b"\n")
 
-    def has_answered(self) -> bool:
-        return b"\n" in self._buffer or bool(select.select([self._answers], [], [], 0)[0])
+    def has_answered(self, within: float = 0) -> bool:
+        return b"\n" in self._buffer or bool(select.select([self._answers], [], [], within)[0])
 
     def answer(self, seconds: float) -> Any:
         """The answer to the oldest open question. After a TimeoutError it may still come."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from gpuleash.model import Key, Process, Trace
+from gpuleash.model import Key, Process
 from gpuleash.node import blocked, deadline, fds, privilege, proc, script
 from gpuleash.node.gpus import Devices
 from gpuleash.node.proc import GONE
@@ -49,7 +49,6 @@ class Examiner:
         self._readings: dict[int, _Reading] = {}
         self._wedged: set[int] = set()
         self._put_off: list[int] = []  # Those that the last look had no time for.
-        self.traces: dict[Key, Trace] = {}
 
     def examine(
         self,
@@ -76,16 +75,8 @@ class Examiner:
         examined = {pid: p for pid, p in examined.items() if p.start is not None or p.unseen}
         # One copy of a process that has not changed, however many snapshots have it.
         examined = {pid: self._last[p.key] if self._last.get(p.key) == p else p for pid, p in examined.items()}
-        self._last, now = {p.key: p for p in examined.values()}, proc.now()
-        # A look can miss a process that is being adopted, so a trace stays for as long as its pid does.
-        missed = {key: self.traces[key] for key in self.traces.keys() - self._last if os.path.exists(f"/proc/{key[0]}")}
-        self.traces = missed | {key: Trace.after(self.traces.get(key), p, now) for key, p in self._last.items()}
+        self._last = {p.key: p for p in examined.values()}
         return examined
-
-    def skim(self, processes: dict[int, Process]) -> dict[int, Process]:
-        """For processes whose start time is known: read nothing more of them."""
-        self.traces = {p.key: self.traces.get(p.key) or Trace.after(None, p, proc.now()) for p in processes.values()}
-        return processes
 
 
 class _Reading:
@@ -257,6 +248,3 @@ class _Reading:
             waits_for_lock=any(wait.lock for wait in waits.values()),
             main_is_blocked=self._process.pid in waits and waits[self._process.pid].is_blocked,
         )
-        known = self._so_far()
-        self.facts["jammed"] = any(wait.writing and wait.writing <= known.reads for wait in waits.values())
-        self.facts["queued"] = bool(known.reads & known.writes) and any(wait.is_blocked for wait in waits.values())

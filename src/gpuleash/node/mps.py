@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Sequence
 
 from gpuleash.model import Process, is_ordinary
 from gpuleash.node import accounts, deadline, proc, programs
@@ -13,7 +13,18 @@ from gpuleash.node.examine import MOST_ENVIRON_BYTES
 CONTROL = "nvidia-cuda-mps-control"
 NAME = CONTROL[:15]  # The kernel cuts the daemon's name and the server's alike.
 PIPE_DIRECTORY = "CUDA_MPS_PIPE_DIRECTORY"
-SECONDS = 5.0  # For all daemons and clients together.
+SECONDS = 5.0
+
+
+class Patience:
+    """One deadline for a round of questions, to all daemons together."""
+
+    def __init__(self) -> None:
+        self._end = time.monotonic() + SECONDS
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
 
 
 class Daemon:
@@ -31,26 +42,41 @@ class Daemon:
         except OSError:
             pass
 
-    def ask(self, command: str, deadline: float) -> list[str]:
+    def ask(self, command: str, patience: Patience) -> list[str]:
         ids = (self.process.uid, self.process.gid) if os.geteuid() == 0 else None
-        return programs.run([CONTROL], deadline - time.monotonic(), self.env, f"{command}\n", ids).split()
+        return programs.run([CONTROL], patience.seconds_left, self.env, f"{command}\n", ids).split()
+
+    def unreachable(self, error: Exception) -> str:
+        return f"cannot reach the MPS control daemon, pid {self.process.pid}: {error}"
 
 
-def terminate_clients(holders: Mapping[int, int]) -> Iterator[str]:
-    """`holders` gives the uid for each pid that is about to die of a signal. Yields what was done, for the log."""
-    if not holders or not programs.find(CONTROL):
-        return
-    deadline = time.monotonic() + SECONDS
-    for daemon in _daemons(set(holders.values())):
+class Client:
+    def __init__(self, daemon: Daemon, server: str, pid: int) -> None:
+        self._daemon, self._server, self._pid = daemon, server, pid
+
+    def terminate(self, patience: Patience) -> str:
+        """Have its server end its GPU work. Returns what happened, for the log."""
         try:
-            for server in filter(str.isdigit, daemon.ask("get_server_list", deadline)):
-                clients = filter(str.isdigit, daemon.ask(f"get_client_list {server}", deadline))
-                for client in (client for client in clients if int(client) in holders):
-                    result = " ".join(daemon.ask(f"terminate_client {server} {client}", deadline))[:80]
-                    outcome = "ended" if result == "0" else f"answered '{result}' when asked to end"
-                    yield f"MPS server {server} {outcome} the GPU work of pid {client}"
+            result = " ".join(self._daemon.ask(f"terminate_client {self._server} {self._pid}", patience))[:80]
         except programs.ProgramError as error:
-            yield f"cannot reach the MPS control daemon, pid {daemon.process.pid}: {error}"
+            return self._daemon.unreachable(error)
+        outcome = "ended" if result == "0" else f"answered '{result}' when asked to end"
+        return f"MPS server {self._server} {outcome} the GPU work of pid {self._pid}"
+
+
+def clients_among(holders: Sequence[Process], notice: Callable[[str], None]) -> dict[int, Client]:
+    """By pid, those of the holders that an MPS server lists."""
+    if not programs.find(CONTROL):
+        return {}
+    found, pids, patience = {}, {holder.pid for holder in holders}, Patience()
+    for daemon in _daemons({holder.uid for holder in holders}):
+        try:
+            for server in filter(str.isdigit, daemon.ask("get_server_list", patience)):
+                listed = map(int, filter(str.isdigit, daemon.ask(f"get_client_list {server}", patience)))
+                found.update({pid: Client(daemon, server, pid) for pid in pids.intersection(listed)})
+        except programs.ProgramError as error:
+            notice(daemon.unreachable(error))
+    return found
 
 
 def _daemons(uids: set[int]) -> list[Daemon]:

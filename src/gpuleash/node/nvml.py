@@ -62,8 +62,8 @@ class Nvml:
             self._child.ask()
         self.is_asked = True
 
-    def is_ready(self) -> bool:
-        return self.is_asked and self._child.has_answered()
+    def is_ready(self, within: float = 0) -> bool:
+        return self.is_asked and self._child.has_answered(within)
 
     def read(self, seconds: float) -> list[Gpu]:
         self.ask()

@@ -136,6 +136,17 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def pids_of(uids: set[int]) -> set[int]:
+    found = set()
+    for pid in pids():
+        try:
+            if os.stat(f"/proc/{pid}").st_uid in uids:
+                found.add(pid)
+        except OSError:
+            continue
+    return found
+
+
 def children(pid: int) -> list[int]:
     """Some of its children: other threads' are left out, and the kernel may skip one or lack the file."""
     try:

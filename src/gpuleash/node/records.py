@@ -235,6 +235,21 @@ def write_node(first_hook: float, node: str, slurm_conf: str, gres: bool) -> Non
     write_fields(f"{ROOT}/node", space=proc.space(), **fields)
 
 
+def write_drain(node: str, reason_time: int | None) -> None:
+    """The time that the controller has put on gpuleash's drain."""
+    try:
+        write_fields(f"{ROOT}/drains/{node}", reason_time=reason_time)
+    except OSError:
+        remove(f"{ROOT}/drains/{node}")
+
+
+def read_drain(node: str) -> int | None:
+    try:
+        return int(read_fields(f"{directory('drains')}/{node}")["reason_time"])
+    except (OSError, BadRecord, KeyError, ValueError):
+        return None
+
+
 def touch(path: str) -> None:
     """An empty file needs no room in a full /run."""
     try:

@@ -40,6 +40,7 @@ class JobRow(NamedTuple):
 class NodeState(NamedTuple):
     flags: frozenset[str]
     reason: str
+    reason_time: int | None  # Unix time, by the controller's clock.
 
 
 class Controller:
@@ -76,8 +77,9 @@ class Controller:
         return ",".join(map(str, gpus_shown(shown, node)))
 
     def node(self, node: str) -> NodeState:
-        state, reason = self._ask("node", node)
-        return NodeState(frozenset(re.findall("[A-Z_]+", state)), re.sub(r" \[\S+@[^\]]*\]$", "", reason or ""))
+        state, reason, reason_time = self._ask("node", node)
+        text = re.sub(r" \[\S+@[^\]]*\]$", "", reason or "")
+        return NodeState(frozenset(re.findall("[A-Z_]+", state)), text, reason_time)
 
     def drain(self, node: str, reason: str) -> None:
         self._ask("update", node, "DRAIN", reason)
@@ -158,12 +160,13 @@ class _Commands:
     def jobs_on(self, node: str) -> list[JobRow]:
         return self._squeue(f"--nodelist={node}")
 
-    def node(self, node: str) -> tuple[str, str]:
+    def node(self, node: str) -> tuple[str, str, int | None]:
         shown = self._run("scontrol", "--all", "show", "node", node)
         state, reason = (re.search(rf"^ +{key}=(.*)", shown, re.MULTILINE) for key in ("State", "Reason"))
         if not state:
             raise ValueError(f"scontrol shows no state for {node}")
-        return state[1].split()[0], reason[1] if reason else ""
+        stamp = re.search(r"@(\d+)\]$", reason[1]) if reason else None  # `Reason=text [root@1767225600]`
+        return state[1].split()[0], reason[1] if reason else "", int(stamp[1]) if stamp else None
 
     def update(self, node: str, state: str, reason: str | None) -> None:
         self._run("scontrol", "update", f"NodeName={node}", f"State={state}", *[f"Reason={reason}"] * bool(reason))
@@ -187,9 +190,9 @@ class _Pyslurm:
         every = self._api.Jobs.load().values()
         return [_row(job) for job in every if node in slurmconf.expand(job.allocated_nodes or "")]
 
-    def node(self, node: str) -> tuple[str, str]:
+    def node(self, node: str) -> tuple[str, str, int | None]:
         found = self._api.Node.load(node)
-        return found.state, found.reason
+        return found.state, found.reason, found.reason_time
 
     def update(self, node: str, state: str, reason: str | None) -> None:
         self._api.Node(node).modify(self._api.Node(state=state, **({"reason": reason} if reason else {})))

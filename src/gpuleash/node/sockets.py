@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from gpuleash.model import Process, Socket
-from gpuleash.node import proc
+from gpuleash.node import privilege, proc
 
 NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, DUMP, DONE, ERROR = 4, 20, 0x301, 3, 2
 SHOW_NAME_PEER_AND_QUEUE, NAME, PEER, QUEUE = 0xD, 0, 2, 3
@@ -112,11 +112,21 @@ def _unix_without_peers() -> dict[int, Socket]:
     return found | {int(row[6]): Socket(listens=True) for row in rows if row[3] == b"00010000"}
 
 
-def held_by(pid: int) -> set[int]:
-    found = set()
-    with contextlib.suppress(OSError):
+def held_by(pid: int) -> set[int] | None:
+    """The inodes of the process's sockets, or None if its fds may not be read."""
+    found: set[int] = set()
+
+    def read() -> None:
         for name in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(*proc.GONE):
                 if (link := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
                     found.add(int(link[8:-1]))
+
+    with contextlib.suppress(*proc.GONE):
+        try:
+            read()
+        except PermissionError:
+            stat = proc.stat(pid)
+            has_no_fds = stat is None or stat.flags & proc.PF_EXITING
+            return found if has_no_fds or privilege.as_owner(pid, read) else None
     return found

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from gpuleash.model import NOBODY
+from gpuleash.model import NOBODY_UIDS
 from gpuleash.node import accounts
 
 USERS_GID = 100  # A system gid by its number, yet some distributions put everyone in it.
@@ -65,7 +65,7 @@ def walk(path: str) -> list[tuple[str, os.stat_result]]:
 
 def _is_user(uid: int) -> bool:
     """System accounts count as the admin's, and so does Slurm's, which often owns /etc/slurm."""
-    return bool(uid) and (uid >= accounts.uid_min() or uid in NOBODY) and not accounts.is_slurms(uid)
+    return bool(uid) and (uid >= accounts.uid_min() or uid in NOBODY_UIDS) and not accounts.is_slurms(uid)
 
 
 def _may_hold_users(gid: int, info: os.stat_result) -> bool:

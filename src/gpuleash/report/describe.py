@@ -1,4 +1,4 @@
-"""A verdict as people and the log see it. Nothing here bears on the verdict itself."""
+"""A decision as people and the log see it. Nothing here bears on the decision itself."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import pwd
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpuleash.model import Snapshot, Verdict, gpu_numbers
+from gpuleash.model import Decision, Snapshot, gpu_numbers
 from gpuleash.node import deadline, proc
-from gpuleash.report.words import REASONS
+from gpuleash.report.words import why
 from gpuleash.text import decode
 
 SECONDS = 1.0  # A command line can block on a wedged process, and a user's name on the directory service.
@@ -35,19 +35,19 @@ def user_name(uid: int, snapshot: Snapshot) -> str | None:
     return _names[uid] or snapshot.slurms_name_for(uid)
 
 
-def describe(verdicts: Sequence[Verdict], snapshot: Snapshot) -> list[Entry]:
-    _look_up(verdict.process.uid for verdict in verdicts)
-    entries = [_entry(verdict, snapshot) for verdict in verdicts]
-    readable = [entry for entry, verdict in zip(entries, verdicts) if not verdict.process.unseen]
+def describe(decisions: Sequence[Decision], snapshot: Snapshot) -> list[Entry]:
+    _look_up(decision.process.uid for decision in decisions)
+    entries = [_entry(decision, snapshot) for decision in decisions]
+    readable = [entry for entry, decision in zip(entries, decisions) if not decision.process.unseen]
     if readable:
         _add_details(readable)
     return entries
 
 
-def _entry(verdict: Verdict, snapshot: Snapshot) -> Entry:
-    process, step, now = verdict.process, verdict.step, proc.now()
-    answer = snapshot.answers.get(verdict.job or 0)
-    job = snapshot.records.job(verdict.job or 0, step.node if step else "")
+def _entry(decision: Decision, snapshot: Snapshot) -> Entry:
+    process, step, now = decision.process, decision.step, proc.now()
+    answer = snapshot.answers.get(decision.job or 0)
+    job = snapshot.records.job(decision.job or 0, step.node if step else "")
     evidence = {
         "mark": f"{process.mark:x}" if process.mark else None,
         "slurmstepd": step.stepd[0] if step and step.id in snapshot.live else None,
@@ -58,26 +58,27 @@ def _entry(verdict: Verdict, snapshot: Snapshot) -> Entry:
         "unreadable": process.unseen or None,
     }
     return {
-        "action": verdict.action,
-        "row": verdict.evidence,
-        "reason": verdict.reason,
-        "why": REASONS[verdict.reason],
+        "action": decision.action,
+        "row": decision.evidence,
+        "reason": decision.reason,
+        "why": why(decision),
         "pid": process.pid,
         "start": process.start,
         "ppid": process.ppid,
         "uid": process.uid,
         "user": user_name(process.uid, snapshot),
-        "job": verdict.job,
-        "array": snapshot.array_of(verdict.job),
-        "jobs": list(verdict.jobs),
+        "job": decision.job,
+        "array": snapshot.array_of(decision.job),
+        "jobs": list(decision.jobs),
         "step": step.name if step else None,
         "name": process.name,
         "program": process.program and clean(process.program),
+        "script": process.script and clean(process.script),
         "command": None,
         "age_seconds": round(now - process.started) if process.start else None,
         "rss_mib": None,
         "devices": sorted(process.devices),
-        "gpus": gpu_numbers(process.devices),
+        "gpus": gpu_numbers(decision.pins if process.devices else ()),
         "evidence": {key: value for key, value in evidence.items() if value is not None},
     }
 

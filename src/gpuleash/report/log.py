@@ -38,9 +38,9 @@ Event = dict[str, Any]
 class Log:
     """Without `writes`, events are only kept, for the caller to print."""
 
-    def __init__(self, chosen: Settings, node: str, moment: str, writes: bool = True) -> None:
+    def __init__(self, chosen: Settings, node: str, hook: str, writes: bool = True) -> None:
         self._settings, self._writes = chosen, writes
-        self._common = {"node": node, "moment": moment, "mode": chosen.mode}
+        self._common = {"node": node, "moment": hook, "mode": chosen.mode}
         self._pending: list[Event] = []
         self._published: tuple[int, dict[str, float]] | None = None
         self._broken: set[str] = set()
@@ -109,10 +109,10 @@ def complain(message: str) -> None:
         chosen = settings_file.load()
     except settings.SettingsError as error:
         chosen = Settings(mode="off", log_file=error.log_file or Settings.log_file)
-    moment = os.environ.get("SLURM_SCRIPT_CONTEXT", "").removeprefix("gpuleash:").removesuffix("_slurmd")
-    journal = Log(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, moment)
-    journal.notice(message)
-    journal.publish()
+    hook = os.environ.get("SLURM_SCRIPT_CONTEXT", "").removeprefix("gpuleash:").removesuffix("_slurmd")
+    log = Log(chosen, os.environ.get("SLURMD_NODENAME") or os.uname().nodename, hook)
+    log.notice(message)
+    log.publish()
 
 
 def _is_plain(path: str) -> bool:

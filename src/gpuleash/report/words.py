@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from gpuleash.model import NEVER, Decision
+
 ENDED, FINISHED, WOULD_END, LEFT = "ended", "finished", "would-end", "left"
 VERBS = {ENDED: "ended", FINISHED: "let finish", WOULD_END: "would end", LEFT: "could not yet end"}
 
@@ -12,15 +14,15 @@ REASONS = {
     "maybe-exempt": "its program or its user's name cannot be read, and it may be exempt",
     "mps-server": "it is an MPS server that a system daemon runs for its user",
     "step-live": "its step is running",
-    "dead-rank-worker": "its rank is dead, and its step runs on. To free it: `gpuleash reap --orphans` in the job",
-    "orphan": "its parent is gone, and its step runs on. If it is of no use: `gpuleash reap --orphans` in the job",
+    "dead-rank-worker": "its rank is dead, and its step runs on",
+    "orphan": "its parent is gone, and its step runs on",
     "kept-for-job": "it belongs to its job, which is not known to be over",
     "job-not-over": "its job is not known to be over",
     "adopted": "a job that its user had here when it began is not over",
     "has-client": "running work of its user is connected to it, or to a daemon that it is part of",
-    "on-jobs-gpu": "it is, or runs, work on a GPU of a running job of its user",
+    "on-jobs-gpu": "it is, or runs, work on a GPU of a running job or step of its user",
     "runs-for-job": "it is, or runs, work with the environment of a running job of its user",
-    "shared-terminal": "it is, or runs, a pane of tmux or screen that a running job of its user may have opened",
+    "shared-terminal": "it is, or runs, a tmux or screen pane that its user's running job or step may have opened",
     "no-gpu": "it holds no GPU and supervises no holder",
     "task-crashed": "its task died abnormally",
     "dead-rank": "its rank is dead, and it is a dead end",
@@ -33,6 +35,14 @@ REASONS = {
     "user-has-no-job": "no job started it, its user has no job on this node, and Unowned=reap",
     "unreadable": "it cannot be read",
 }
+
+
+def why(decision: Decision) -> str:
+    """The reason in words. Of what no step explains, they also tell a crashed run from one that is only detached."""
+    has_crashed = decision.is_dead_ranks_worker or decision.dead_end_at < NEVER
+    if has_crashed and decision.reason in ("unowned", "job-not-over", "kept-for-job", "adopted", "orphan"):
+        return f"it is a worker of a run that has crashed, but {REASONS[decision.reason]}"
+    return REASONS[decision.reason]
 
 
 def owner_name(job: int | None, step: str | None) -> str:

@@ -14,12 +14,12 @@ from gpuleash.cli.gpu_check.gauge import Gauge
 from gpuleash.cli.gpu_check.leak import WORKERS, Leak
 from gpuleash.cli.gpu_check.signs import Signs
 from gpuleash.model import Process
-from gpuleash.node import deadline, meter, proc
-from gpuleash.node.claims import Claims
+from gpuleash.node import deadline, gpu_memory, proc
 from gpuleash.node.examine import Examiner
+from gpuleash.node.history import History
 from gpuleash.node.nvml import MIB, Gpu
-from gpuleash.node.tab import Tab
-from gpuleash.report import release as verify
+from gpuleash.report.accounting.release import Verifier
+from gpuleash.report.accounting.shared_memory import SharedMemory
 from gpuleash.text import printable
 
 SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.
@@ -123,7 +123,7 @@ def _read_and_show(topic: str, gauge: Gauge, leak: Leak) -> Gpu | None:
 
 def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
     roles = {leak.rank[0]: "the rank"} | {pid: "a worker" for pid, _ in leak.workers} if leak else {}
-    dead = meter.dead_pids(gpu)
+    dead = gpu_memory.dead_pids(gpu)
     blamed = [
         f"NVML blames pid {pid} ({roles.get(pid, 'not ours')}, {'dead' if pid in dead else 'running'})"
         + (f" for {mib} MiB" if mib is not None else "")
@@ -148,11 +148,11 @@ def _find(leak: Leak) -> list[Process]:
 
 
 def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
-    claims, notice = Claims(shared=False), functools.partial(_show, "A sweep would log")
-    with contextlib.closing(meter.Meter(claims, notice)) as session:
-        verifier = verify.Verifier(session, Tab(shared=False), notice)
+    history, notice = History(shared=False), functools.partial(_show, "A sweep would log")
+    with contextlib.closing(gpu_memory.Readings(history, notice)) as session:
+        verifier = Verifier(session, SharedMemory(shared=False), notice)
         if not gauge.problem and session.first():
-            verifier.note_before(0, holders)
+            verifier.note_before(0, {holder.pid: holder.devices for holder in holders})
         began = time.monotonic()
         if left := leak.end_workers():
             raise Failed(f"these workers have outlived SIGKILL by {seconds:g} s: {_listed(left)}")
@@ -164,7 +164,9 @@ def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, 
             time.sleep(POLL_SECONDS)
         if gpu:
             _show("Released", f"{time.monotonic() - began:.2f} s after SIGTERM", *_figures(gpu, leak))
-            for release in verifier.releases(0, 0):
+            gone_at = proc.now()
+            session.read(seconds)
+            for release in verifier.releases(0, gone_at):
                 if release.gpu == gpu.minor and release.released is not None:
                     verdict = "released" if release.released else f"{release.remaining_mib} MiB not released"
                     _show("A sweep would log", f"{release.reclaimed_mib} MiB reclaimed, {verdict}")

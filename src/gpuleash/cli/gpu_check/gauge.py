@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from gpuleash.node import meter
+from gpuleash.node import gpu_memory
 from gpuleash.node.nvml import Gpu, Nvml, Unavailable
 
 
@@ -33,7 +33,7 @@ class Gauge:
 
     def pinned_mib(self, gpu: Gpu) -> int:
         """What no running process accounts for, so that others may use the GPU meanwhile."""
-        return (meter.unexplained_mib(gpu) or 0) - (meter.unexplained_mib(self.idle) or 0)
+        return (gpu_memory.unexplained_mib(gpu) or 0) - (gpu_memory.unexplained_mib(self.idle) or 0)
 
     def close(self) -> None:
         self._session.close()

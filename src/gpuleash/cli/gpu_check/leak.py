@@ -10,15 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuleash.cli.gpu_check.cuda import CudaError, Device, Driver, NoGpu
-from gpuleash.hooks.table import RUN, Moment
-from gpuleash.kill.loop import Ending
+from gpuleash.kill import loop
 from gpuleash.kill.signal import send
 from gpuleash.leash import close_gpu_in_forks
-from gpuleash.model import DESCENT, END, Key, Process, Snapshot, Verdict
+from gpuleash.model import Command, Hook, Key, Snapshot, Turn
 from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
-from gpuleash.node.claims import Claims
 from gpuleash.node.examine import Examiner
+from gpuleash.node.history import History
 from gpuleash.settings import Settings
 
 WORKERS = 3
@@ -67,26 +66,10 @@ class Leak:
 
     def end_workers(self) -> list[int]:
         """With the sweep's own code. Returns the pids that outlived SIGKILL."""
-        claims, examiner, began = Claims(shared=False), Examiner(), proc.now()
-        ending, chosen = Ending(claims), Settings(grace_seconds=0.0, kill_wait_seconds=self._seconds)
-        while True:
-            listed = filter(None, (proc.process(pid, proc.mark_of(pid) or 0) for pid, _ in self.workers))
-            found = {pid: p for pid, p in examiner.examine(listed).items() if p.key in self.workers}
-            snapshot = Snapshot(
-                now=proc.now(), moment=Moment(kind=RUN, time=began), settings=chosen, suspects=found, tree=found,
-                traces=examiner.traces, claims=dict(claims.known),
-            )  # fmt: skip
-            # With a stake, it is waited for as long as a GPU may need.
-            doomed = Verdict(
-                process=Process(pid=0, ppid=0, uid=0, name=""), action=END, evidence=DESCENT, reason="gpu-check",
-                settings=chosen, since=began, stake=frozenset({"nvidiactl"}),
-            )  # fmt: skip
-            orders = ending.plan([doomed.but(process=process) for process in found.values()], snapshot)
-            ending.signal(ending.due(orders, snapshot), snapshot)
-            if not ending.worth_waiting_for(orders, snapshot.now):
-                self.workers = []
-                return list(found)
-            time.sleep(POLL_SECONDS)
+        workers = _Workers(self.workers, self._seconds)
+        loop.Loop(workers, History(shared=False)).run()
+        self.workers = []
+        return workers.left
 
     def close(self) -> None:
         self._child.close()
@@ -103,6 +86,27 @@ class Leak:
         if skip:
             raise NoGpu(skip)
         return value
+
+
+class _Workers(loop.Caller):
+    """They are the leftovers of a command that has no grace."""
+
+    def __init__(self, keys: list[Key], seconds: float) -> None:
+        self._keys, self._examiner, self._hook = keys, Examiner(), Hook(name="gpu-check", time=proc.now())
+        self._settings = Settings(grace_seconds=0.0, kill_wait_seconds=seconds)
+        self.left: list[int] = []
+
+    def scan(self) -> Snapshot:
+        listed = filter(None, (proc.process(pid, proc.mark_of(pid) or 0) for pid, _ in self._keys))
+        found = {pid: process for pid, process in self._examiner.examine(listed).items() if process.key in self._keys}
+        command = Command(pid=0, ended_at=self._hook.time)
+        return Snapshot(
+            now=proc.now(), hook=self._hook, settings=self._settings, processes=found, tree=found, command=command
+        )
+
+    def after_signals(self, turn: Turn) -> float | None:
+        self.left = list(turn.snapshot.processes)
+        return POLL_SECONDS if turn.awaited else None
 
 
 @contextlib.contextmanager

@@ -70,10 +70,10 @@ except FileNotFoundError:  # Python has been upgraded since the install.
     pass
 """
 PACKED = (
-    "__init__ model settings text hooks/__init__ hooks/entry hooks/table kill/__init__ kill/tidy node/__init__ "
-    "node/accounts node/deadline node/examine node/gpu_order node/gpus node/privilege node/proc node/records "
-    "node/settings_file node/shim_settings node/trust scan/__init__ scan/observer scan/scan "
-    "node/blocked node/fds node/script"
+    "__init__ model settings text hooks/__init__ hooks/clean hooks/entry hooks/table hooks/tidy kill/__init__ "
+    "kill/owner node/__init__ node/accounts node/blocked node/deadline node/examine node/fds node/gpu_order node/gpus "
+    "node/privilege node/proc node/records node/script node/settings_file node/shim_settings node/trust "
+    "scan/__init__ scan/quick scan/walk"
 )
 
 

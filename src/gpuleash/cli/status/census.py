@@ -9,22 +9,23 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpuleash import rule, settings
-from gpuleash.cli import by_hand
-from gpuleash.hooks import table as moments
+from gpuleash import settings
+from gpuleash.cli import advice, by_hand
+from gpuleash.hooks import table
 from gpuleash.hooks.sweep import Sweep
-from gpuleash.kill import drain
-from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Running, Snapshot, gpu_numbers
-from gpuleash.node import meter, nvml, proc, settings_file
-from gpuleash.node.deadline import Caller
+from gpuleash.kill import drain, owner, rule
+from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Decision, Snapshot, gpu_numbers
+from gpuleash.node import deadline, gpu_memory, nvml, proc, settings_file
 from gpuleash.node.gpus import Devices
 from gpuleash.node.slurm import ControllerError
-from gpuleash.report import stock
+from gpuleash.report import health, trespass
 from gpuleash.report.describe import Entry, describe, user_name
-from gpuleash.scan.inquiry import Inquiry
-from gpuleash.scan.observer import Observer
+from gpuleash.scan import gpus
+from gpuleash.scan.full import FullScan
+from gpuleash.scan.quick import QuickScan
+from gpuleash.scan.walk import Walk
 from gpuleash.text import processes
 
 VERSION = 1
@@ -34,62 +35,72 @@ WORST_FIRST = (END, CANNOT_SEE, REPORT, SPARE)
 Document = dict[str, Any]
 
 
+class Allocation(NamedTuple):
+    job: int
+    uid: int
+    gpus: frozenset[int] | None
+
+
 def take() -> Document:
     """Raises SettingsError."""
     notices: list[str] = []
-    moment = by_hand.moment(moments.STATUS, dry_run=True)
-    chosen = _settings(moment.node, notices)
-    observer = Observer(moment, chosen)
-    sweep = Sweep(observer, Caller())
-    snapshot = sweep.survey.look()
-    # NVML's child holds the GPUs, so it starts after the scan. It answers while the controller does.
-    with contextlib.closing(nvml.Nvml()) as session:
-        deadline = time.monotonic() + NVML_SECONDS
-        snapshot = sweep.inquire(snapshot)
-        drained, allocations = _ask_controller(sweep.survey.inquiry, snapshot)
-        try:
-            readings, nvml_problem = session.read(deadline - time.monotonic()), None
-        except nvml.Unavailable as error:
-            readings, nvml_problem = [], str(error)
-    snapshot = snapshot.but(blamed=frozenset(pid for gpu in readings for pid, _ in gpu.blamed))
-    verdicts = [
-        v for v in rule.decide(snapshot) if v.process.devices or v.process.unseen or (v.stake and v.process.exiting)
+    hook = by_hand.from_here(table.STATUS, dry_run=True)
+    chosen = _settings(hook.node, notices)
+    sweep = Sweep(QuickScan(hook, chosen, table.looks_at), deadline.Caller())
+    with contextlib.closing(sweep.full.nvml) as session:
+        readings = session.read(NVML_SECONDS)
+        sweep.full.find_gpu_order()
+        snapshot = sweep.ask_controller(sweep.full.scan())
+    drained, allocations = _ask_controller(sweep.full, snapshot)
+    decisions = [each for each in rule.decide(snapshot) if _may_hold(each) and each.process.ppid != os.getpid()]
+    entries = _entries(decisions, snapshot)
+    holders, unseen = (
+        [entry for entry in entries if entry["devices"]],
+        [entry for entry in entries if not entry["devices"]],
+    )
+    gaps = _gaps(sweep.full.quick.walk)
+    notices += [
+        event["message"] for event in sweep.log.events if session.problem not in event["message"] or not session.problem
     ]
-    verdicts = [verdict for verdict in verdicts if verdict.process.pid != session.pid]
-    entries, taken = describe(verdicts, snapshot), stock.trespasses(verdicts, snapshot, readings)
-    for verdict, entry in zip(verdicts, entries):
-        killed = snapshot.claim(verdict.process, KILL)
-        devices = verdict.stake if verdict.process.exiting else verdict.process.devices
-        entry.update(devices=sorted(devices), gpus=gpu_numbers(devices), taken=taken.get(verdict.process.key, ()))
-        entry.update(killed=killed and round(snapshot.now - killed.time), mode=verdict.settings.mode)
-    notices += [event["message"] for event in sweep.journal.events]
-    holders = [entry for entry in entries if entry["devices"]]
-    unseen = [entry for entry in entries if not entry["devices"]]
-    gaps = _gaps(observer)
     notices += [*gaps, *snapshot.records.problems]
     notices += [f"NVML cannot read one GPU: {gpu.problem}" for gpu in readings if gpu.minor is None]
     by_minor = {gpu.minor: gpu for gpu in readings if gpu.minor is not None}
-    numbers = {
-        *by_minor,
-        *gpu_numbers(set(Devices(chosen.devices).files)),
-        *(gpu for entry in holders for gpu in entry["gpus"]),
-    }
+    numbers = {*by_minor, *gpu_numbers(Devices(chosen.devices).files), *(gpu for each in holders for gpu in each["on"])}
     return {
         "version": VERSION,
-        "node": moment.node,
+        "node": hook.node,
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "mode": chosen.mode,
         "complete": not (unseen or gaps),
-        "leftovers": sum(entry["action"] == END for entry in holders),
-        "nvml_problem": nvml_problem,
+        "leftovers": health.count_leftover_holders(decisions),
+        "nvml_problem": session.problem or None,
         "drain": drained,
         "gpus": [
             _gpu(by_minor.get(number) or nvml.Gpu(number), holders, snapshot, allocations) for number in sorted(numbers)
         ],
-        "other_holders": _holder_groups(entry for entry in holders if not entry["gpus"]),
+        "other_holders": _holder_groups(entry for entry in holders if not entry["on"]),
         "unseen": [_unseen_group(group) for group in _alike(unseen, "uid", "job", "step")],
         "notices": notices,
     }
+
+
+def _may_hold(decision: Decision) -> bool:
+    process = decision.process
+    return bool(process.devices or process.unseen or (decision.devices and process.exiting))
+
+
+def _entries(decisions: list[Decision], snapshot: Snapshot) -> list[Entry]:
+    """A holder is shown on the GPUs that it pins or, if it pins none, on those that it has open."""
+    taken = trespass.find(decisions, owner.running_jobs(snapshot), snapshot)
+    commands, entries = advice.reap_commands(decisions, snapshot), describe(decisions, snapshot)
+    for decision, entry in zip(decisions, entries):
+        process, sigkill = decision.process, snapshot.note(decision.process, KILL)
+        devices = decision.devices if process.exiting else process.devices
+        pinned = entry["gpus"] or (gpu_numbers(decision.pins) if process.exiting else [])
+        entry.update(devices=sorted(devices), on=pinned or gpu_numbers(devices), pins=bool(decision.pins))
+        entry.update(killed=sigkill and round(snapshot.now - sigkill.time), mode=decision.settings.mode)
+        entry.update(taken=taken.get(process.key, ()), reap=None if sigkill else commands.get(process.pid))
+    return entries
 
 
 def _settings(node: str, notices: list[str]) -> settings.Settings:
@@ -100,47 +111,51 @@ def _settings(node: str, notices: list[str]) -> settings.Settings:
             try:
                 os.close(os.open(settings_file.path(), os.O_RDONLY | os.O_NONBLOCK))
             except PermissionError:
-                notices.append(f"{settings_file.path()} cannot be read, so the verdicts are by the default settings")
+                notices.append(f"{settings_file.path()} cannot be read, so this goes by the default settings")
                 return settings.Settings()
         raise
 
 
-def _ask_controller(inquiry: Inquiry, snapshot: Snapshot) -> tuple[Document | None, list[Running]]:
+def _ask_controller(full: FullScan, snapshot: Snapshot) -> tuple[Document | None, list[Allocation]]:
     """Why the node is out of service, and its jobs. Of one that has run no step here, only the controller knows."""
-    drained, jobs, node = None, dict(snapshot.running), snapshot.moment.node
-    if not snapshot.site.conf or inquiry.failed:
+    drained, node = None, snapshot.hook.node
+    running = owner.running_jobs(snapshot).values()
+    jobs = {each.job: Allocation(each.job, each.uid, gpus.given_to_job(each.job, snapshot)) for each in running}
+    if not snapshot.site.conf or full.squeue.failed:
         return drained, list(jobs.values())
     with contextlib.suppress(ControllerError):
-        state = inquiry.controller.node(node)
+        controller = full.squeue.controller
+        state = controller.node(node)
         if state.flags & drain.OUT_OF_SERVICE:
             drained = {"reason": state.reason, "by_gpuleash": state.reason.startswith(drain.PREFIX)}
-        for uid, theirs in inquiry.controller.jobs_on(node).items():
-            for job in (job for job, answer in theirs.items() if answer.state == "RUNNING" and job not in jobs):
-                jobs[job] = Running(job=job, uid=uid, began=snapshot.now, gpus=inquiry.controller.gpus(job, node))
+        for uid, theirs in controller.jobs_on(node).items():
+            for job in (job for job, answer in theirs.items() if answer.state == "RUNNING"):
+                if job not in jobs or jobs[job].gpus is None:
+                    jobs[job] = Allocation(job, uid, gpus.devices_of(controller.gpus(job, node), snapshot.site))
     return drained, list(jobs.values())
 
 
-def _gaps(observer: Observer) -> list[str]:
+def _gaps(walk: Walk) -> list[str]:
     """Why a holder may be missing, beyond the processes that were found and could not be read."""
     gaps = []
     if os.geteuid() != 0:
         gaps.append("without root, gpuleash cannot see what other users' processes hold. Use sudo to see all")
-    if observer.scan.denied:
-        gaps.append(f"cannot see {processes(observer.scan.denied)}: /proc denies access")
-    if not observer.scan.complete:
+    if walk.denied:
+        gaps.append(f"cannot see {processes(walk.denied)}: /proc denies access")
+    if not walk.complete:
         gaps.append("processes were born faster than they could be read, so one may have been missed")
     return gaps
 
 
-def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot, allocations: list[Running]) -> Document:
-    dead = meter.dead_pids(gpu)
-    own = [entry for entry in holders if gpu.minor in entry["gpus"]]
+def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot, allocations: list[Allocation]) -> Document:
+    dead = gpu_memory.dead_pids(gpu)
+    own = [entry for entry in holders if gpu.minor in entry["on"]]
     # With hidepid= it may only be hidden. In a container it may be the host's, unless a leftover explains it.
     is_local = proc.has_host_pids() or any(
         entry["action"] == END or entry["reason"] == "dead-rank-worker" for entry in own
     )
     missing = False if is_local and os.access("/proc/1/stat", os.R_OK) else None
-    owners = [job for job in allocations if gpu.minor in (snapshot.site.gpus(job.gpus) or ())]
+    owners = [job for job in allocations if gpu.minor in (job.gpus or ())]
     return {
         "gpu": gpu.minor,
         "index": gpu.smi_index,
@@ -149,7 +164,7 @@ def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot, allocations: l
         "name": gpu.name or None,
         "used_mib": gpu.used_mib,
         "total_mib": gpu.total_mib,
-        "unexplained_mib": meter.unexplained_mib(gpu),
+        "unexplained_mib": gpu_memory.unexplained_mib(gpu),
         "mig": gpu.mig,
         "unified": gpu.unified,
         "problem": gpu.problem or None,
@@ -171,7 +186,9 @@ def _holder_groups(entries: Iterable[Entry], gpu: int | None = None) -> list[Doc
     entries = [
         entry | {"trespassing": gpu in entry["taken"], "survivor": entry["killed"] is not None} for entry in entries
     ]
-    groups = _alike(entries, "action", "reason", "uid", "job", "step", "program", "trespassing", "survivor")
+    groups = _alike(
+        entries, "action", "why", "reap", "pins", "uid", "job", "step", "program", "script", "trespassing", "survivor"
+    )
     return [_holder_group(group) for group in sorted(groups, key=lambda group: WORST_FIRST.index(group[0]["action"]))]
 
 
@@ -179,11 +196,11 @@ def _holder_group(group: list[Entry]) -> Document:
     first, sizes = group[0], [entry["rss_mib"] for entry in group if entry["rss_mib"] is not None]
     return {
         **_owner(group),
-        **{key: first[key] for key in ("name", "program", "command", "age_seconds")},
+        **{key: first[key] for key in ("name", "program", "script", "command", "age_seconds")},
         "rss_mib": round(sum(sizes), 1) if sizes else None,
         "devices": sorted({device for entry in group for device in entry["devices"]}),
         "verdict": first["action"],
-        **{key: first[key] for key in ("row", "reason", "why", "jobs", "mode", "trespassing")},
+        **{key: first[key] for key in ("row", "reason", "why", "jobs", "mode", "trespassing", "pins", "reap")},
         "sigkill_seconds_ago": first["killed"],
     }
 

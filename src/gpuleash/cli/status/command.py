@@ -1,7 +1,8 @@
-"""Show who holds each GPU, for which job, and the verdict.
+"""Show who holds each GPU, for which job, and what gpuleash makes of it.
 
 Like processes share a row, which shows the oldest of them, their count and the sum of their resident memory.
-The verdict is what a sweep would do now: end, spare, report (no job started it) or cannot-see.
+The verdict is what gpuleash would do now: end, spare, report (no job started it) or cannot-see. Under a GPU's rows
+are the commands that its orphans ran, and the `gpuleash reap` line that would end each.
 It changes nothing. Without root it shows your own processes, and says what it could not see.
 """
 
@@ -13,14 +14,14 @@ import json
 from collections.abc import Iterator
 
 from gpuleash import settings
-from gpuleash.cli.outcome import BAD_INPUT, OK, Refusal
+from gpuleash.cli.outcome import BAD_INPUT, FAILED, OK, Refusal
 from gpuleash.cli.status import census
 from gpuleash.cli.status.census import Document
 from gpuleash.model import CANNOT_SEE, END, REPORT, is_ordinary
 from gpuleash.node import accounts, settings_file
 from gpuleash.node.child import Child, NoAnswer
-from gpuleash.report import release as verify
 from gpuleash.report import tables
+from gpuleash.report.accounting.release import TOLERANCE_MIB
 from gpuleash.report.tables import Styled
 from gpuleash.report.words import owner_name
 from gpuleash.text import processes
@@ -28,10 +29,11 @@ from gpuleash.text import processes
 EXAMPLES = """\
   sudo gpuleash status
   sudo gpuleash status --json
+  sudo gpuleash status --check    for NHC
 """
 EXIT_CODES = """\
-  0  shown, with or without a leak
-  1  the node could not be read in time
+  0  shown, with or without a leak. With --check: no leftover holds a GPU
+  1  the node could not be read in time. With --check: also if a leftover holds a GPU
   2  bad arguments or a bad settings file
 """
 SECONDS = 45.0
@@ -42,6 +44,7 @@ MOST_UNSEEN_LINES = 12
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--check", action="store_true", help="print one line, and exit 1 if a leftover holds a GPU")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -57,9 +60,18 @@ def main(args: argparse.Namespace) -> int:
         raise Refusal(document, BAD_INPUT)
     if args.json:
         print(json.dumps(document, indent=2))
+    elif args.check:
+        print(_summary(document))
     else:
         _show(document)
-    return OK
+    return FAILED if args.check and document["leftovers"] else OK
+
+
+def _summary(document: Document) -> str:
+    if not document["leftovers"]:
+        return "No leftover holds a GPU." if document["complete"] else "No leftover was seen to hold a GPU."
+    on = [str(gpu["gpu"]) for gpu in document["gpus"] if any(group["verdict"] == END for group in gpu["holders"])]
+    return f"Leftovers that hold a GPU: {document['leftovers']}" + (f", on GPU {', '.join(on)}." if on else ".")
 
 
 def _take(question: None) -> Document | str:
@@ -94,7 +106,7 @@ def _show(document: Document) -> None:
 
 
 def _index(gpu: Document) -> str | None:
-    return None if gpu["index"] is None else f"nvidia-smi's {gpu['index']}"
+    return None if gpu["index"] is None else f"number {gpu['index']} in nvidia-smi"
 
 
 def _allocation(gpu: Document) -> str | None:
@@ -119,30 +131,36 @@ def _holders(groups: list[Document]) -> None:
     ]
     if rows:
         tables.table(HEADINGS, rows, right=("PID", "COUNT", "AGE", "RAM"), indent=2)
+    for group in groups:
+        if group["reap"] and group["command"]:
+            tables.say(f"  Pid {group['pid']} runs: {group['command']}")
+        if group["reap"]:
+            tables.say(f"  To end {'it' if group['count'] == 1 else 'those ' + str(group['count'])}: {group['reap']}")
 
 
 def _why(group: Document) -> str:
-    return str(group["why"]) + f" (job {', '.join(map(str, group['jobs']))})" * bool(group["jobs"])
+    jobs = f" (job {', '.join(map(str, group['jobs']))})" if group["jobs"] else ""
+    return f"{group['why']}{jobs}" + ("" if group["pins"] else ". It pins no memory")
 
 
 def _remarks(gpu: Document, document: Document) -> Iterator[str]:
-    """Trespassers, and where NVML's word, which is what nvidia-smi shows, differs from the rows."""
+    """Jobs on a GPU that is not theirs, and where NVML's word, which is what nvidia-smi shows, differs from the rows."""
     for job in dict.fromkeys(group["job"] for group in gpu["holders"] if group["trespassing"]):
         yield f"Job {job} is on this GPU, and was not given it. gpuleash never ends a process for that."
     for blamed in gpu["blamed"]:
         pid = blamed["pid"]
-        blames = f"NVML blames pid {pid}" + (f" for {blamed['mib']} MiB" if blamed["mib"] is not None else "")
+        lists = f"NVML lists pid {pid}" + (f" for {blamed['mib']} MiB" if blamed["mib"] is not None else "")
         if blamed["alive"] is None:
-            yield f"{blames}. It may be dead, or hidden from this user or this container."
+            yield f"{lists}. It may be dead, or hidden from this user or this container."
         elif not blamed["alive"]:
-            yield f"{blames}, but it is dead." + " The real holders are above." * bool(gpu["holders"])
+            yield f"{lists}, but it is dead." + " The real holders are above." * bool(gpu["holders"])
         elif unseen := next((group for group in document["unseen"] if pid in group["pids"]), None):
-            yield f"{blames}. That is a process {_whose(unseen)}, and cannot be read."
+            yield f"{lists}. That is a process {_whose(unseen)}, and cannot be read."
         elif not any(pid in group["pids"] for group in gpu["holders"]):
-            yield f"{blames}, but the process that has that pid now was not seen to hold this GPU."
+            yield f"{lists}, but the process that has that pid now was not seen to hold this GPU."
     # A daemon such as nvidia-persistenced holds every GPU, and explains no memory.
     users = any(group["job"] or is_ordinary(group["uid"], accounts.uid_min()) for group in gpu["holders"])
-    if not users and (gpu["unexplained_mib"] or 0) > verify.TOLERANCE_MIB:
+    if not users and (gpu["unexplained_mib"] or 0) > TOLERANCE_MIB:
         yield f"{gpu['unexplained_mib']} MiB are in use, and no job or user was seen to hold them."
 
 
@@ -168,7 +186,7 @@ def _notes(document: Document) -> Iterator[str]:
     if leftovers:
         advice = "`gpuleash reap` ends them."
         if all(group["mode"] != "enforce" for group in leftovers):
-            advice = f"With Mode={leftovers[0]['mode']} in {settings_file.path()}, nothing ends them."
+            advice = f"With Mode={leftovers[0]['mode']} in {settings_file.path()}, only `reap --force` ends them."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
         yield f"Mode={document['mode']} in {settings_file.path()}, so nothing is ended."

@@ -1,0 +1,40 @@
+"""What a hook asks the controller. It asks once, and only about what the node cannot settle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuleash.kill import owner
+from gpuleash.model import END, ENVIRONMENT, MARK, Decision, Snapshot
+
+
+def jobs_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[int]:
+    hook, step = snapshot.hook, snapshot.hook_step
+    if hook.after_sigkill:  # The first release's shim cannot tell whether the SIGKILL was Slurm's.
+        return {step.job} if step and step.gpus is None else set()
+    spared = [each for each in decisions if each.process.devices and each.action != END]
+    jobs = {each.job for each in spared if each.job and each.evidence in (MARK, ENVIRONMENT)}
+    jobs.update(job for each in decisions for job in each.jobs)
+    if hook.audits_records:  # After a lost Epilog, nothing else would ever ask.
+        jobs.update(owner.running_jobs(snapshot), (job for job, _ in snapshot.records.rubbish))
+        jobs.update(record.job for record in snapshot.records.every_job() if record.keep or record.awaits_epilog)
+    wanted = (job for job in jobs - snapshot.answers.keys() if hook.only_job in (None, job))
+    return {job for job in wanted if _seconds_with_no_step(job, snapshot) >= hook.asks_after}
+
+
+def _seconds_with_no_step(job: int, snapshot: Snapshot) -> float:
+    if snapshot.live_steps(job):
+        return -1
+    return snapshot.now - max((step.ended or step.born for step in snapshot.records.steps_of(job)), default=0)
+
+
+def users_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[int]:
+    """Under Unowned=adopt or reap, the users who have a holder that no job is known to have started."""
+    hook, every = snapshot.hook, (snapshot.settings, *snapshot.settings.partitions.values())
+    if hook.only_job is not None or hook.needs_the_controller or hook.after_sigkill:
+        return set()
+    if all(settings.unowned == "report" for settings in every):
+        return set()
+    # An orphan whose job turns out to have ended before it began is unowned too.
+    unowned = (each.process for each in decisions if each.reason in ("unowned", "job-not-over") and not each.step)
+    return {process.uid for process in unowned if snapshot.is_a_person(process.uid)}

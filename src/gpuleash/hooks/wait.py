@@ -1,0 +1,68 @@
+"""Who has to wait for a leftover, and for how long. Only work that needs the memory which it pins."""
+
+from __future__ import annotations
+
+from gpuleash.hooks import table
+from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
+from gpuleash.model import NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
+from gpuleash.scan import gpus
+
+REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
+SERIAL_SECONDS = 2.0  # Under PrologFlags=Serial, a hook that waits keeps every other job's Prolog waiting.
+MARGIN_SECONDS = 5.0  # Of srun's patience, for the site's other Prologs.
+TELL_SECONDS = 0.25  # Of the shim's wait, to tell the user.
+
+
+def latest_release(snapshot: Snapshot) -> float:
+    """When the caller goes on, whatever is left. After a Prolog, the job's first step does the rest of the waiting."""
+    hook, site = snapshot.hook, snapshot.site
+    if site.serial and (hook.opens_job or hook.closes_job):
+        return hook.time + (SERIAL_SECONDS if hook.opens_job else REST_SECONDS)
+    if hook.opens_job:
+        return hook.time + max(site.srun_patience - MARGIN_SECONDS, site.srun_patience / 2)
+    if hook.closes_job:
+        chosen = snapshot.settings.of_partition(None)
+        return hook.time + chosen.grace_seconds + chosen.kill_wait_seconds + 2 * REST_SECONDS
+    return hook.time + hook.limit - TELL_SECONDS if hook.closes_step else NEVER
+
+
+def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
+    """Whether the hook's caller waits for the leftover that this signal is planned for."""
+    leftover, waits_for = signal.leftover, snapshot.hook.waits_for
+    if waits_for == table.ON_ITS_GPUS:
+        return may_pin(leftover, snapshot) and is_on_the_callers_gpus(leftover, snapshot)
+    if waits_for == table.PINNING:
+        return may_pin(leftover, snapshot)
+    if waits_for == table.PINNING_OR_DUE:
+        return _holds_up_an_epilog(signal, snapshot)
+    return waits_for == table.EVERYTHING
+
+
+def _holds_up_an_epilog(signal: Signal, snapshot: Snapshot) -> bool:
+    leftover, hook, now = signal.leftover, snapshot.hook, snapshot.now
+    if leftover.step and leftover.reason != "job-over":  # It is on a GPU that is still its job's.
+        return False
+    if may_pin(leftover, snapshot):
+        return not snapshot.site.serial or now < hook.time + SERIAL_SECONDS
+    sigterm, until = snapshot.note(leftover.process, TERM), hook.time + REST_SECONDS
+    about_to_go = signal.due < until or (sigterm is not None and now < sigterm.time + TERM_TO_KILL_SECONDS)
+    return leftover.job == hook.job and about_to_go and now < until
+
+
+def may_pin(leftover: Decision, snapshot: Snapshot) -> bool:
+    """One that cannot be read may, unless NVML explains all the memory that is in use."""
+    if leftover.process.unseen and not leftover.process.devices:
+        return (
+            snapshot.memory is None or bool(snapshot.memory.unexplained) or gpus.is_listed(leftover.process, snapshot)
+        )
+    return bool(leftover.pins)
+
+
+def is_on_the_callers_gpus(leftover: Decision, snapshot: Snapshot) -> bool:
+    """Where Slurm or the device does not say which GPU, any may be meant."""
+    wanted, pinned = gpus.given_to_caller(snapshot), set(gpu_numbers(leftover.pins))
+    if wanted is None or (wanted and not pinned) or wanted & pinned:
+        return True
+    # A job that uses GPUs without asking Slurm for them will use the same in its next step.
+    given = gpus.given_to_job(leftover.job, snapshot)
+    return leftover.job == snapshot.hook.job and given is not None and bool(pinned - given if pinned else not given)

@@ -1,0 +1,167 @@
+"""A process gets a signal only if its owner has ended, it is not exempt, and no running work has it in use.
+
+What cannot be read counts as running, in use and busy. timing.py says when each signal is due.
+"""
+
+from __future__ import annotations
+
+from gpuleash.kill import dead_ends, exempt, in_use, on_request, owner, stop_request, unmarked
+from gpuleash.model import (
+    CANNOT_SEE,
+    DESCENT,
+    END,
+    ENVIRONMENT,
+    MARK,
+    NEVER,
+    REPORT,
+    SEEN,
+    SPARE,
+    TERM,
+    Decision,
+    Owner,
+    Process,
+    Running,
+    Snapshot,
+    Step,
+)
+from gpuleash.scan import gpus
+
+
+def decide(snapshot: Snapshot) -> list[Decision]:
+    """One decision for each of the snapshot's processes."""
+    running = owner.running_jobs(snapshot)
+    decisions = _by_owners(running, snapshot)
+    _add_supervisors(decisions, snapshot)
+    for pid, decision in decisions.items():
+        decision = _if_dead_rank(decision, snapshot)
+        decision = on_request.if_asked_for(decision, snapshot)
+        decision = exempt.unless_exempt(decision, snapshot)
+        decisions[pid] = _with_its_past(decision, snapshot) if decision.action == END else decision
+    decisions = in_use.spare_what_is_in_use(decisions, running, snapshot)
+    return [each.but(enforced=True) if exempt.may_signal(each, snapshot.hook) else each for each in decisions.values()]
+
+
+def _by_owners(running: dict[int, Running], snapshot: Snapshot) -> dict[int, Decision]:
+    """By pid, what follows from each process's owner alone."""
+    processes, dead_end_at = snapshot.processes, dead_ends.find(snapshot)
+    owners = {pid: found for pid, process in processes.items() if (found := owner.owner_of(process, snapshot))}
+    owners |= unmarked.owners([process for pid, process in processes.items() if pid not in owners], running, snapshot)
+    return {pid: _by_owner(each, owners[pid], dead_end_at.get(pid, NEVER), snapshot) for pid, each in processes.items()}
+
+
+def _by_owner(process: Process, whose: Owner, dead_end_at: float, snapshot: Snapshot) -> Decision:
+    decision = Decision(
+        process=process,
+        owner=whose,
+        settings=snapshot.settings_of(whose.job, whose.step),
+        action=SPARE,
+        reason="",
+        evidence=whose.evidence,
+        jobs=tuple(run.job for run in whose.runs) if whose.kind == owner.ADOPTING_JOBS else (),
+        devices=process.devices,
+        pins=gpus.pinned_by(process, snapshot),
+        is_dead_ranks_worker=unmarked.is_orphan(process, snapshot)
+        and dead_ends.is_dead_ranks_worker(process, snapshot),
+        dead_end_at=dead_end_at,
+    )
+    end = owner.ended_at(whose, snapshot)
+    if end is None:
+        return _while_its_owner_runs(decision, snapshot)
+    if end.reason == "job-over" and not _is_in_scope(decision, snapshot):
+        return _without_a_gpu(decision)
+    return decision.but(action=END, reason=end.reason, since=_start_of_grace(decision, end, snapshot))
+
+
+def _is_in_scope(decision: Decision, snapshot: Snapshot) -> bool:
+    """Under Scope=gpu, a job's end takes only holders, what supervises them, and what follows from those."""
+    if decision.settings.scope == "all" or decision.process.devices:
+        return True
+    return owner.was_or_follows_a_leftover(decision.process, snapshot)
+
+
+def _start_of_grace(decision: Decision, end: owner.End, snapshot: Snapshot) -> float:
+    """Its owner's end. One that was its step's leftover gets no second grace when the job ends."""
+    seen = snapshot.note(decision.process, SEEN)
+    if end.at is None:
+        return seen.time if seen else snapshot.hook.time
+    if seen is None or (decision.step and owner.is_kept_for_job(decision.step, snapshot)):
+        return end.at
+    return min(end.at, seen.time)
+
+
+def _while_its_owner_runs(decision: Decision, snapshot: Snapshot) -> Decision:
+    """The process is spared, and this says why."""
+    if decision.step:
+        return _while_its_job_runs(decision, decision.step, snapshot)
+    if decision.evidence == DESCENT:
+        return decision.but(reason="step-live")
+    if decision.evidence == ENVIRONMENT:
+        return decision.but(reason="job-not-over")
+    if decision.owner.kind == owner.ADOPTING_JOBS:
+        return decision.but(reason="adopted")
+    return decision.but(action=REPORT, reason="unowned") if decision.process.devices else _without_a_gpu(decision)
+
+
+def _while_its_job_runs(decision: Decision, step: Step, snapshot: Snapshot) -> Decision:
+    process = decision.process
+    if step.id in snapshot.live:
+        if decision.evidence == MARK and process.devices and unmarked.is_orphan(process, snapshot):
+            return decision.but(reason="dead-rank-worker" if decision.is_dead_ranks_worker else "orphan")
+        return decision.but(reason="step-live")
+    if owner.is_kept_for_job(step, snapshot):
+        return decision.but(reason="kept-for-job")
+    if snapshot.hook.needs_the_controller:
+        return decision.but(reason="job-not-over")
+    return decision.but(reason="kept-for-job") if process.devices else _without_a_gpu(decision)
+
+
+def _without_a_gpu(decision: Decision) -> Decision:
+    if decision.process.unseen:  # It may hold one.
+        return decision.but(action=CANNOT_SEE, reason="unreadable")
+    return decision.but(reason="no-gpu")
+
+
+def _add_supervisors(decisions: dict[int, Decision], snapshot: Snapshot) -> None:
+    """What is above a leftover holder, and has the same owner, would respawn it. So it goes too."""
+    for holder in [each for each in decisions.values() if each.action == END and each.process.devices]:
+        for above in snapshot.ancestors(holder.process):
+            other = decisions.get(above.pid)
+            if other is None or not _goes_with(other, holder):
+                break
+            if other.action != END:
+                other = other.but(action=END, reason=holder.reason, since=holder.since, owner=holder.owner)
+            decisions[above.pid] = other.but(devices=other.devices | holder.devices, pins=other.pins | holder.pins)
+
+
+def _goes_with(above: Decision, holder: Decision) -> bool:
+    if (above.owner_id, above.evidence) != (holder.owner_id, holder.evidence):
+        return False
+    if above.action == END:
+        return True
+    return holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
+
+
+def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
+    """ReapAt=rank. In a running step nobody knows how a rank ended, so its workers go only if they are dead ends."""
+    if not (snapshot.hook.watches_ranks and decision.reason == "dead-rank-worker" and _counts_dead_ranks(decision)):
+        return decision
+    seen = snapshot.note(decision.process, SEEN)
+    if seen is None and decision.dead_end_at > snapshot.now:
+        return decision
+    return decision.but(action=END, reason="dead-rank", since=seen.time if seen else snapshot.now)
+
+
+def _counts_dead_ranks(decision: Decision) -> bool:
+    """An audit counts them whatever ReapAt is, to show what ReapAt=rank would gain."""
+    if decision.step is not None and decision.step.by_rank:
+        return True
+    return decision.settings.reap_at == "rank" or decision.settings.mode == "audit"
+
+
+def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:
+    """One that is exiting shows no fds while its GPU is not yet free, and a supervisor may be between two workers."""
+    if not leftover.process.devices:
+        notes = filter(None, (snapshot.note(leftover.process, kind) for kind in (SEEN, TERM)))
+        pinned = frozenset[str]().union(*(note.devices for note in notes))
+        leftover = leftover.but(devices=leftover.devices | pinned, pins=leftover.pins | pinned)
+    return stop_request.with_requests(leftover, snapshot)

@@ -1,0 +1,124 @@
+"""A sweep's one NVML session. It is opened only when there is something to measure, and never keeps a sweep waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from gpuleash.model import GpuMemory, gpu_numbers
+from gpuleash.node import proc
+from gpuleash.node.history import HELPER, History
+from gpuleash.node.nvml import Gpu, Nvml, Unavailable
+
+FIRST_SECONDS = 1.5  # The longest that a signal waits for the first reading.
+AGAIN_SECONDS = 0.5
+QUICK_SECONDS = 0.02
+STUCK_SECONDS = 5.0  # A helper that has outlived its sweep by this much is stuck in the driver.
+IDLE_MIB = 64  # An idle GPU's figure is small, but not 0. No context is this small.
+
+
+def is_running(pid: int) -> bool:
+    try:
+        process = proc.process(pid)
+    except PermissionError:
+        return True
+    return process is not None and not process.dead
+
+
+def dead_pids(gpu: Gpu) -> list[int]:
+    """NVML names whoever made a context, and never the forked children that keep it."""
+    return [pid for pid, _ in gpu.blamed if not is_running(pid)]
+
+
+def unexplained_mib(gpu: Gpu) -> int | None:
+    """Memory in use, less what NVML assigns to running processes. None where it gives no sizes."""
+    sizes = [size for pid, size in gpu.blamed if is_running(pid)]
+    if gpu.used_mib is None or gpu.unified or None in sizes:
+        return None
+    return max(0, gpu.used_mib - sum(filter(None, sizes)))
+
+
+def _is_explained(gpu: Gpu) -> bool:
+    mib = unexplained_mib(gpu)
+    return mib is not None and mib <= IDLE_MIB
+
+
+def may_pin(devices: Collection[str], gpu: int | None) -> bool:
+    """nvidiactl or nvidia-uvm alone can pin memory, and does not say on which GPU."""
+    numbers = gpu_numbers(set(devices))
+    return gpu in numbers if numbers else any(name.startswith("nvidia") for name in devices)
+
+
+class Readings:
+    def __init__(self, history: History, notice: Callable[[str], None]) -> None:
+        self._history, self._notice = history, notice
+        self._session: Nvml | None = None
+        self._opened: float | None = None
+        self._read_at = 0.0
+        self.problem = ""  # Why NVML says nothing.
+        self.is_absent = False  # It is not installed.
+        self.latest: list[Gpu] = []
+        self.as_of = 0.0  # The latest reading is no older than this.
+
+    def open(self) -> None:
+        if self._opened is not None:
+            return
+        self._opened = proc.now()
+        for pid, note in self._history.living(HELPER).items():
+            if not proc.is_alive(*note.sweeper) and note.time + STUCK_SECONDS < self._opened:
+                return self._notice(f"NVML is not asked, because pid {pid} is still stuck in it")
+        try:
+            self._session = Nvml()
+        except OSError as error:
+            return self._notice(f"NVML is not asked: {error}")
+        if helper := proc.stat(self._session.pid):
+            self._history.add((self._session.pid, helper.start), HELPER)
+
+    def first(self) -> list[Gpu]:
+        """The latest reading, waiting a little if there is none yet."""
+        self.open()
+        return self.latest or self.read((self._opened or 0) + FIRST_SECONDS - proc.now())
+
+    def read(self, seconds: float) -> list[Gpu]:
+        self.open()
+        try:
+            if self._session and self._session.is_asked and self.latest:  # That answer would be an old one.
+                self._session.read(seconds)
+            self.latest = self._session.read(seconds) if self._session else []
+            self.as_of = self._session.asked_at if self._session else 0.0
+        except Unavailable as error:
+            self.problem, self.is_absent = str(error), error.is_absent
+            if not error.is_absent:
+                self._notice(f"GPU memory is unknown: {error}")
+            self.close()
+        self._read_at = proc.now()
+        return self.latest
+
+    @property
+    def was_opened(self) -> bool:
+        return self._opened is not None
+
+    def poll(self, at_once: bool = False) -> None:
+        """Take a reading that is ready, and start the next if it is time, or `at_once`. It waits next to no time."""
+        if not self._session:
+            return
+        if at_once or proc.now() > self._read_at + AGAIN_SECONDS:
+            self._session.ask()
+        if self._session.is_ready(QUICK_SECONDS if at_once else 0):
+            self.latest = []
+            self.read(FIRST_SECONDS)
+
+    def memory(self, opened: Collection[int]) -> GpuMemory | None:
+        """What the latest reading says. Of the `opened` GPUs, one that NVML cannot read may have any memory."""
+        if not self.latest:
+            return None
+        listed: dict[int, frozenset[int]] = {}
+        for minor, pid in ((gpu.minor, pid) for gpu in self.latest for pid, _ in gpu.blamed if gpu.minor is not None):
+            listed[pid] = listed.get(pid, frozenset()) | {minor}
+        explained = {gpu.minor for gpu in self.latest if _is_explained(gpu)}
+        known = {gpu.minor for gpu in self.latest if gpu.minor is not None}
+        return GpuMemory(listed=listed, unexplained=frozenset({*opened, *known} - explained))
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session, self.latest = None, []

@@ -1,0 +1,230 @@
+"""The lines in a job's output. Whoever loses a process reads it there, once, and only when it is true.
+
+While a step runs, the shim passes a hook's stdout on to its stderr. Once a batch job has ended, its output file is
+appended to. Where there is neither, the step's end is the last chance, so that is when the user is warned.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+from collections.abc import Iterable, Sequence
+
+from gpuleash.model import END, MARK, SPARE, Decision, Hook, Key, Signal, Snapshot, Turn
+from gpuleash.node import proc
+from gpuleash.node.gpus import label
+from gpuleash.node.history import History
+from gpuleash.node.output_file import Append
+from gpuleash.report.events import NOTICED_SECONDS
+from gpuleash.report.words import owner_name
+from gpuleash.text import printable, processes
+
+TOLD, WARNED = "told", "warned"  # Notes in the history.
+FILTER_SECONDS = 3.0  # What holds no GPU and ends by itself this soon, as a log filter does, draws no line.
+DAEMON_SECONDS = 0.5  # The same for one that has left its task's session, and so means to stay.
+MOST_APPENDS = 8  # Under way at once.
+HOW_TO_KEEP = "To keep them until the job ends, set GPULEASH=job."
+HOW_TO_FINISH = "To let background work finish, end the job's script with `wait`."
+WHAT_AND_ADVICE = {
+    "step-over": ("that {step} left behind", HOW_TO_KEEP),
+    "task-crashed": ("that task {task} on {node} of {step} left behind when it failed", HOW_TO_KEEP),
+    "dead-rank": ("that a dead rank of {step} left behind", HOW_TO_KEEP),
+    "hidden-task": (
+        "of {step} that Slurm's signals could not reach",
+        "Slurm cannot see a process with a space in its name: rename the script.",
+    ),
+    "job-over": ("that job {job} left behind", HOW_TO_FINISH),
+}
+
+
+class JobOutput:
+    def __init__(self, history: History, hook: Hook) -> None:
+        self._history, self._hook = history, hook
+        self._has_stderr = hook.has_stderr
+        self._has_said_waiting = False
+        self._untold: dict[Key, Decision] = {}  # Being ended, and yet to go.
+        self._groups: dict[int, set[int]] = {}  # By uid. They cannot be read of a process that has gone.
+        self._appends: list[Append] = []
+        self._can_append: bool | None = None
+
+    # What is ended
+
+    def announce(self, due: Sequence[Signal], turn: Turn) -> None:
+        """A running step may end, and close its stderr, as soon as they die. So its user is told first."""
+        leftovers = _with_their_holders([each.leftover for each in due], turn)
+        for leftover in leftovers:
+            self._note_groups(leftover)
+        if self._has_stderr and not (self._hook.closes_step or self._hook.precedes_work):
+            for group in _grouped(self._yet_to_be(TOLD, leftovers)):
+                line = _line("ending {what}.", group)
+                if not say_on_stderr(line):
+                    self._untold.update({each.process.key: each for each in group})
+
+    def of_signals(self, turn: Turn) -> None:
+        """Say "ended" of each leak whose signalled processes have all gone."""
+        sent = _with_their_holders([each.leftover for each in turn.sent], turn)
+        self._untold.update({each.process.key: each for each in self._yet_to_be(TOLD, sent)})
+        present = {each.process.key for each in turn.decisions}
+        for group in _grouped(self._untold.values()):
+            if not any(each.process.key in present or proc.is_alive(*each.process.key) for each in group):
+                self._say_ended(group, turn.snapshot)
+
+    def _say_ended(self, group: list[Decision], snapshot: Snapshot) -> None:
+        for leftover in group:
+            del self._untold[leftover.process.key]
+        self._say("ended {what}.", group, snapshot)
+
+    def finish(self, turn: Turn) -> None:
+        """Of what is still there, nothing more can be said with truth."""
+        for group in _grouped(each for each in list(self._untold.values()) if not proc.is_alive(*each.process.key)):
+            self._say_ended(group, turn.snapshot)
+        for append in self._appends:
+            append.wait()
+
+    # Waits
+
+    def of_waiting(self, leftovers: Sequence[Decision], snapshot: Snapshot) -> None:
+        late = snapshot.now > self._hook.time + NOTICED_SECONDS
+        if leftovers and late and self._hook.precedes_work and self._has_stderr and not self._has_said_waiting:
+            first, self._has_said_waiting = leftovers[0], True
+            whose = owner_name(first.job, first.step.name if first.step else None)
+            say_on_stderr(f"waiting for {counted(leftovers, f'that {whose} left behind')} to go.")
+
+    def holds_up_the_caller(self, turn: Turn) -> bool:
+        undecided = any(self._may_yet_finish(each, turn.snapshot) for each in self._to_go_with_the_job(turn))
+        return undecided or self._is_appending()
+
+    def is_busy(self, turn: Turn) -> bool:
+        return self._warn(turn) or self._is_appending()
+
+    def _is_appending(self) -> bool:
+        self._appends = [append for append in self._appends if not append.is_over()]
+        return bool(self._appends)
+
+    # What will be ended
+
+    def at_release(self, turn: Turn) -> None:
+        self._warn(turn)
+        if not self._hook.closes_step:
+            return
+        snapshot, leftovers = turn.snapshot, [each.leftover for each in turn.awaited]
+        left = max(1, round(max((each.grace_ends for each in leftovers), default=0) - snapshot.now))
+        for group in _grouped([*self._untold.values(), *self._yet_to_be(TOLD, leftovers)]):
+            self._say(f"{{what}} will be ended, after up to {left} s more to finish.", group, snapshot)
+        self._untold = {}
+        self._forewarn(self._to_go_with_the_job(turn), snapshot)
+        self._has_stderr = False
+
+    def _warn(self, turn: Turn) -> bool:
+        """Under Mode=warn. Returns whether some are still being given a moment to finish."""
+        leftovers = [each for each in turn.decisions if each.action == END and each.settings.mode == "warn"]
+        leftovers = [each for each in leftovers if self._hook.writes and not each.enforced]
+        leftovers = [each for each in leftovers if not self._history.get(each.process.key, WARNED)]
+        staying = [each for each in leftovers if not self._may_yet_finish(each, turn.snapshot)]
+        for group in _grouped(self._yet_to_be(WARNED, staying)):
+            self._say("Mode=enforce would end {what}. Under Mode=warn they run on.", group, turn.snapshot)
+        return len(staying) < len(leftovers)
+
+    def _to_go_with_the_job(self, turn: Turn) -> list[Decision]:
+        """Those to warn of now. A batch script's GPU holders are named at once, as their grace may be long."""
+        snapshot, batch = turn.snapshot, turn.snapshot.output_of(self._hook.job)
+        # Under proctrack/cgroup, Slurm is about to end them all, with no grace.
+        if not self._hook.closes_step or snapshot.site.cgroup or (batch and self._hook.ends):
+            return []
+        kept = [each for each in turn.decisions if self._is_kept_and_untold(each)]
+        without_gpu = [each for each in kept if not each.process.devices]
+        if batch and without_gpu and self._can_append is None:
+            self._note_groups(without_gpu[0])
+            self._can_append = Append(batch, without_gpu[0].process.gid, self._groups[batch.uid], "").wait()
+        return [each for each in kept if each.process.devices or not self._can_append]
+
+    def _is_kept_and_untold(self, decision: Decision) -> bool:
+        settings = decision.settings
+        if (decision.action, decision.evidence, decision.job) != (SPARE, MARK, self._hook.job):
+            return False
+        if settings.mode not in ("enforce", "warn") or not (decision.process.devices or settings.scope == "all"):
+            return False
+        return not self._history.get(decision.process.key, TOLD if settings.mode == "enforce" else WARNED)
+
+    def _forewarn(self, kept: Sequence[Decision], snapshot: Snapshot) -> None:
+        step = snapshot.hook_step
+        if not (kept and step):
+            return
+        settings, enforced = kept[0].settings, kept[0].settings.mode == "enforce"
+        whose = f"the script of job {step.job}" if step.name == "batch" else owner_name(step.job, step.name)
+        what = counted(self._yet_to_be(TOLD if enforced else WARNED, kept), f"that {whose} left behind")
+        fate = "will be ended with the job" if enforced else "would be ended with the job under Mode=enforce"
+        advice = f" {HOW_TO_FINISH}" if step.name == "batch" else ""
+        say_on_stderr(f"{what} {fate}, after up to {settings.grace_seconds:g} s to finish.{advice}")
+
+    def _may_yet_finish(self, decision: Decision, snapshot: Snapshot) -> bool:
+        process, step = decision.process, decision.step
+        seconds = FILTER_SECONDS if step and step.session in (0, process.session) else DAEMON_SECONDS
+        return not decision.devices and snapshot.now < self._hook.time + seconds
+
+    # Saying it
+
+    def _yet_to_be(self, note: str, decisions: Iterable[Decision]) -> list[Decision]:
+        """Those of which no sweep has spoken. From now on this one has."""
+        of_jobs = (each for each in decisions if each.job and each.reason != "user-asked")
+        return [each for each in of_jobs if self._history.add(each.process.key, note)]
+
+    def _note_groups(self, decision: Decision) -> None:
+        if not self._groups.get(decision.process.uid):
+            self._groups[decision.process.uid] = set()
+            with contextlib.suppress(OSError):
+                self._groups[decision.process.uid] = proc.groups(decision.process.pid)
+
+    def _say(self, pattern: str, group: list[Decision], snapshot: Snapshot) -> None:
+        first, line = group[0], _line(pattern, group)
+        if self._has_stderr and first.job == self._hook.job and say_on_stderr(line):
+            return
+        if self._hook.writes and (batch := snapshot.output_of(first.job)) and len(self._appends) < MOST_APPENDS:
+            self._note_groups(first)
+            text = f"gpuleash: {printable(line)}\n"
+            self._appends.append(Append(batch, first.process.gid, self._groups[first.process.uid], text))
+
+
+def _with_their_holders(leftovers: list[Decision], turn: Turn) -> list[Decision]:
+    """The holders of one owner go in one line, even if their signals come in turns."""
+    if not leftovers:
+        return []
+    keys, owners = {each.process.key for each in leftovers}, {each.owner_id for each in leftovers if each.devices}
+    return [
+        each
+        for each in turn.decisions
+        if each.process.key in keys or (each.enforced and each.devices and each.owner_id in owners)
+    ]
+
+
+def _grouped(leftovers: Iterable[Decision]) -> list[list[Decision]]:
+    """What a job leaves is one group, whichever of its steps it came from."""
+    groups: dict[tuple[int | None, str], list[Decision]] = {}
+    for each in leftovers:
+        groups.setdefault((each.job if each.reason == "job-over" else each.owner_id, each.reason), []).append(each)
+    return list(groups.values())
+
+
+def _line(pattern: str, group: list[Decision]) -> str:
+    first, step = group[0], group[0].step
+    what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
+    tasks = ", ".join(map(str, sorted({each.process.task for each in group})))
+    whose = owner_name(first.job, step.name if step else None)
+    what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)
+    return f"{pattern.format(what=counted(group, what))} {advice}"
+
+
+def counted(decisions: Sequence[Decision], what: str) -> str:
+    """With the GPUs that they pin or, failing those, a name, so that the user knows what is meant."""
+    pinned = frozenset[str]().union(*(each.pins for each in decisions))
+    detail = label(pinned) if pinned else decisions[0].process.name if decisions else ""
+    return f"{processes(len(decisions))} {what} ({detail})"
+
+
+def say_on_stderr(line: str) -> bool:
+    """Returns whether the step got it. The step may be gone, or its pipe full, and this waits for neither."""
+    with contextlib.suppress(OSError):
+        if select.select([], [1], [], 0)[1]:
+            return bool(os.write(1, f"gpuleash: {printable(line)}\n".encode()))
+    return False
