@@ -42,7 +42,7 @@ TABLE = {
     "a fork of a crashed task that uploads": ([process(forked=True, **WITH_SOCKET), CRASHED], CALLED_OUT, AT_THE_END),
     "a worker in the queue behind a blocked one": (
         [process(forked=True, waits_for_lock=True, **PIPE), process(101, **STUCK), step()], {},
-        [("TERM", 0.25), ("KILL", 5)],
+        [("TERM", 0.25), ("KILL", 1.25)],
     ),
     "a writer that pauses beside a blocked worker": (
         [process(forked=True, **PIPE), process(101, **STUCK), step()],
