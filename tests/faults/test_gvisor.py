@@ -32,3 +32,12 @@ def test_a_scan_finds_who_holds_a_device(sandbox):
     done = sandbox('python -c "$SCAN"', SCAN=SCAN)
     assert done.code == 0, done.err
     assert json.loads(done.out) == [True, ["full"], "/tmp/train.py", ""]
+
+
+@pytest.mark.parametrize("caller", ["exec", "command"], ids=["as PID 1", "under a shell"])
+def test_run_runs_the_command_and_ends_what_it_leaves_or_says_that_it_cannot(sandbox, caller):
+    """Debian 12's gVisor has no subreapers."""
+    script = f"{caller} gpuleash run --grace 0 -- sh -c 'sleep 900 & echo ran; exit 3'; exit $?"
+    done = sandbox('sh -c "$SCRIPT" 2>&1 | cat; exit $PIPESTATUS', SCRIPT=script)
+    assert done.code == 3 and "ran" in done.out.splitlines(), done.out
+    assert "ended 1 process" in done.out or "this kernel has no subreapers" in done.out

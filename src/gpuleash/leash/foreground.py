@@ -30,7 +30,8 @@ def run(command: list[bytes], environment: dict[bytes, bytes], grace: float, kil
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
         tree.spared = {process.key for process in tree.look()}
-    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    if not kernel.become_subreaper():
+        _run_bare(orders)
     channel, far = Channel.pair()
     if (keeper_pid := os.fork()) == 0:
         channel.close()
@@ -57,6 +58,15 @@ def die_of(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)
+
+
+def _run_bare(orders: Orders) -> None:
+    """Become the command. Its orphans will go to PID 1, where nothing says whose they are."""
+    say(f"this kernel has no subreapers, so what {program_name(orders.command)} leaves behind will not be ended.")
+    try:
+        keeper.become(orders)
+    except OSError as error:
+        raise CannotExecute(error.errno, os.strerror(error.errno or 0)) from None
 
 
 def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outcome:

@@ -213,7 +213,7 @@ class Child:
                 os.close(self._opener)
                 kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGTERM)
                 if os.read(gate, 1):
-                    _become(orders)
+                    become(orders)
             except OSError as error:
                 os.write(failure, bytes([error.errno or errno.EINVAL]))
             finally:
@@ -230,7 +230,7 @@ class Child:
         return failure[0] if failure else 0
 
 
-def _become(orders: Orders) -> None:
+def become(orders: Orders) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two for itself.
         signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:

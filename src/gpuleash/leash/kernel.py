@@ -42,6 +42,16 @@ def prctl(option: int, value: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def become_subreaper() -> bool:
+    """Returns False where the kernel has none. Older gVisors accept only what is so already: 1 for PID 1, else 0."""
+    try:
+        prctl(PR_SET_CHILD_SUBREAPER, 0)
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+    except OSError:
+        return False
+    return True
+
+
 def rename(name: bytes, title: bytes) -> None:
     """Set what `pkill` and `pkill -f` match. The title is cut to the length of the present command line."""
     with contextlib.suppress(OSError, ValueError):

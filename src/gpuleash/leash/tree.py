@@ -48,15 +48,16 @@ class Tree:
         return found
 
     def _confirmed(self, pids: list[int], parent: int) -> list[Process]:
-        """The start time is read before the parent, so a pid that changes hands meanwhile is never signalled."""
+        """One read gives the start time and the parent, so a pid that changes hands is never signalled."""
         found = []
         for pid in pids:
             try:
                 stat, process = proc.stat(pid), proc.process(pid, proc.mark_of(pid) or 0)
             except PermissionError:
                 continue
-            if stat and process and not stat.dead and process.ppid == parent and (pid, stat.start) not in self.spared:
-                found.append(process.but(start=stat.start, name=stat.name, exiting=bool(stat.flags & proc.PF_EXITING)))
+            if stat and process and not stat.dead and stat.ppid == parent and (pid, stat.start) not in self.spared:
+                exiting = bool(stat.flags & proc.PF_EXITING)
+                found.append(process.but(ppid=parent, start=stat.start, name=stat.name, exiting=exiting))
         return found
 
 
