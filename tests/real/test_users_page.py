@@ -1,5 +1,7 @@
 """Each recipe of docs/users.md, as an ordinary user on a machine with no Slurm."""
 
+import pytest
+
 from lab.waiting import until
 from real.ranks import SLOW, crash
 
@@ -66,3 +68,25 @@ def test_a_killed_kernels_pool_does_not_pin_the_gpu_after_one_call(machine):
     first = f"from gpuleash import leash; leash.close_gpu_in_forks()\n{KILLED_WITH_A_POOL}"
     assert in_new_kernels(machine, first, TAKE) == ["died", "ok"]
     assert [machine.alive(pid) for pid in machine.read("pool").split()] == [True] * 3
+
+
+def test_a_new_kernel_reaps_the_killed_kernels_pool(machine):
+    reap = f"!gpuleash reap --orphans --gpu 0 >said 2>&1\n{TAKE}"
+    outcomes = in_new_kernels(machine, KILLED_WITH_A_POOL, TAKE, reap)
+    assert outcomes == ["died", "MemoryError", "ok"], machine.read("said")
+
+
+@pytest.mark.parametrize("aim", ["--gpu", "--pid"])
+def test_on_a_shared_machine_reap_frees_one_gpu_and_leaves_the_other_runs(machine, aim):
+    machine.ok("RANK=1 nohup python train.py >nohup.out 2>&1 & python train.py >crashed.out 2>&1 &")
+    machine.ok("hold theirs --gpu 2", "ben")
+    workers = crash(machine)
+    healthy = int(until(lambda: machine.read("rank1.pid"), "the other run to train", SLOW))
+    assert "gpuleash reap --orphans" in machine.ok("gpuleash status")
+    assert machine.pinned(0)
+    for target in [0] if aim == "--gpu" else filter(machine.alive, workers):
+        machine.run(f"gpuleash reap --orphans {aim} {target}")
+    assert not machine.pinned(0)
+    assert machine.alive(healthy) and machine.untouched("theirs")
+    machine.write("last-epoch", "")
+    machine.wait_file("rank1.finished")
