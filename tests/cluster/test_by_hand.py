@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from cluster.scenes import wait_sweeps
+
 
 @pytest.fixture
 def cluster(boot):
@@ -11,6 +13,7 @@ def cluster(boot):
     cluster = boot("Mode=audit")
     cluster.complete("hold first --workers 1")
     cluster.complete("hold second --gpu 1")
+    wait_sweeps(cluster)  # One that still watched them would end them, once the settings allow that.
     cluster.configure("GraceSeconds=1")
     return cluster
 

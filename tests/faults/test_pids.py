@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from cluster.scenes import wait_sweeps
 from lab.waiting import until
 
 NEXT_PID = "/proc/sys/kernel/ns_last_pid"
@@ -44,6 +45,7 @@ sys.exit(cli.main(["reap"]))
 def test_a_pid_that_is_reused_between_scan_and_signal_is_not_signalled(cluster, pidfds):
     cluster.configure("Mode=audit")
     cluster.complete("hold leak")
+    wait_sweeps(cluster)  # One that still watched the leak would end it, once the settings allow that.
     cluster.configure("GraceSeconds=0")
     cluster.write("filter.py", WITHOUT_PIDFDS)
     cluster.ok(f'{"python filter.py 38" * (not pidfds)} python -c "$REUSE"', "root", REUSE=REUSE)
