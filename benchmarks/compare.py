@@ -10,6 +10,7 @@ from lab.cluster import Cluster, has_cgroup_v1
 from lab.product import Product
 
 EPILOGS = {
+    # As sites write it, it takes Slurm's index for the device's number.
     "`fuser -k`": "for gpu in ${SLURM_JOB_GPUS//,/ }; do fuser -k /dev/nvidia$gpu; done",
     # As in Slurm's etc/slurm.epilog.clean, it holds back while the user has another job on the node.
     "kill by user": '[ -n "$(squeue -h -t R,S -u $SLURM_JOB_UID)" ] || pkill -KILL -U $SLURM_JOB_UID',

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab.cluster import Cluster
-from lab.node import GPUS
+from lab.node import GPUS, MINORS
+from lab.nvml import steer
 from lab.product import Product
 from lab.waiting import until
 
@@ -47,6 +48,7 @@ def plan(jobs: int, dice: random.Random) -> list[Plan]:
 def prepare(node: Cluster) -> None:
     node.ok("mkdir /run/gpuleash; mount -t tmpfs -o size=4m,mode=755 lab /run/gpuleash", "root")
     node.write("job", Path(__file__).with_name("soak_job.py").read_text(), 0o755)
+    steer(node, no_bare_flocks=1)  # Or else a reading could make a job find its GPU pinned.
 
 
 def make_trouble(cluster: Cluster, dice: random.Random, counts: Counter[str]) -> tuple[float, float] | None:
@@ -83,8 +85,8 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     cluster.write("seen", "", 0o666)
     for user, gpu in sorted({each[:2] for each in plans}):
         tasks = ",".join(str(index) for index, each in enumerate(plans) if each[:2] == (user, gpu))
-        options = f"--array={tasks}%{2 if gpu else 1} -o /dev/null {'--gres=gpu:1' * gpu}"
-        cluster.submit("exec ./job job", user, options)
+        options = f"--array={tasks}%{3 if gpu else 1} -o /dev/null {'--gres=gpu:1' * gpu}"
+        cluster.submit("exec ./job job", user, options, MINORS=" ".join(map(str, MINORS)))
     while cluster.run("squeue -h -o %A").out != str(long_job):
         if time.time() > cluster.path(cluster.home / "seen").stat().st_mtime + STALL_SECONDS:
             raise TimeoutError(f"the jobs have stalled:\n{cluster.run('squeue').out}\n{cluster.story()}")

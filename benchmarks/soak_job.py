@@ -1,7 +1,6 @@
 #!/usr/bin/python3 -IS
 """Runs inside a node: one job of the soak, by its line in the file `plan`. What it sees goes to the file `seen`."""
 
-import fcntl
 import os
 import resource
 import signal
@@ -9,10 +8,14 @@ import socket
 import sys
 import time
 
+sys.path.append(os.path.expanduser("~/../bin"))
+import cuda_rank
+
 JOB = os.environ["SLURM_JOB_ID"]
 TASK = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
 NAME = f"{JOB}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
-GPU = f"/dev/nvidia{os.environ.get('SLURM_JOB_GPUS')}"
+MINOR = os.environ["MINORS"].split()[int(os.environ.get("SLURM_JOB_GPUS", 0))]
+GPU = f"/dev/nvidia{MINOR}"
 IS_MARKED = resource.getrlimit(10)[0] > 0
 LIFE_SECONDS = 600
 
@@ -23,7 +26,7 @@ def say(what: str, count: int = 1) -> None:
 
 
 def hold() -> None:
-    fcntl.flock(os.open(GPU, os.O_RDWR), fcntl.LOCK_SH)
+    cuda_rank.begin(MINOR)
 
 
 def detach() -> bool:

@@ -20,6 +20,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=place)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    Node.real_driver = item.nodeid.startswith("tests/gpu/")
+
+
 @pytest.fixture(scope="session")
 def product():
     return Product.shared()

@@ -3,9 +3,11 @@
 import pytest
 
 from cluster.scenes import FOR_EVER, act, counted, lines_of_gpuleash, sweep_every_way, wait_sweeps, wait_verdict
+from lab.node import MINORS
 from lab.waiting import until
 
 BUSY = act("leak", "detach(); patient(); gpu(); ready(); write()")
+ON_THE_SECOND_GPU = act("other", f"detach(); gpu({MINORS[1]}); ready(); write()")
 
 
 def replace_settings(cluster, text):
@@ -19,7 +21,7 @@ def test_it_stops_the_sweeps_of_a_step_and_of_a_job_before_their_first_signal(bo
     """The grace ends with the same edit, so a sweep that missed the brake would signal at once."""
     cluster = boot(FOR_EVER)
     cluster.submit(f"srun {BUSY}; sleep 900")
-    job = cluster.submit("await go; " + act("other", "detach(); gpu(1); ready(); write()"))
+    job = cluster.submit("await go; " + ON_THE_SECOND_GPU)
     wait_verdict(cluster, "leak")
     cluster.write("go", "")
     wait_verdict(cluster, "other")
@@ -59,12 +61,12 @@ def test_it_stops_a_reap_by_hand_and_lets_a_waiting_step_start(boot):
 def test_an_exemption_spares_only_its_own_user(boot):
     cluster = boot(FOR_EVER)
     cluster.submit(f"srun {BUSY}; sleep 900")
-    cluster.submit("await go; " + act("other", "detach(); gpu(1); ready(); write()"), "ben")
+    cluster.submit("await go; " + ON_THE_SECOND_GPU, "ben")
     wait_verdict(cluster, "leak")
     cluster.write("go", "")
     wait_verdict(cluster, "other")
     replace_settings(cluster, "GraceSeconds=0 ExemptUsers=ana")
-    cluster.wait_free(1)
+    cluster.wait_free(MINORS[1])
     wait_sweeps(cluster)
     assert cluster.untouched("leak")
     assert [leak["user"] for leak in cluster.log("leak") if leak["outcome"] == "ended"] == ["ben"]

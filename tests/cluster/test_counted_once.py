@@ -6,44 +6,44 @@ import pytest
 from benchmarks import soak
 
 from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, precede_epilog_script, step, wait_sweeps, wait_verdict
-from lab.nvml import add_nvml
+from lab.node import MINORS
 from lab.waiting import until
 
 RANKS, WORKERS, MIB = 32, 3, 4096
 
 
-def assert_once(cluster, processes, gpus):
+def assert_once(cluster, processes, contexts):
     wait_sweeps(cluster)
     condemned = [event["pid"] for event in cluster.log("verdict") if event["action"] == "end"]
     asked = [pid for event in cluster.log("signal") if event["signal"] == "SIGTERM" for pid in event["pids"]]
     assert len(condemned) == len(set(condemned)) == counted(cluster) == processes
     assert sorted(asked) == sorted(condemned)
-    assert sum(sum(leak["reclaimed_mib"].values()) for leak in cluster.log("leak")) == gpus * MIB
+    assert sum(sum(leak["reclaimed_mib"].values()) for leak in cluster.log("leak")) == contexts * MIB
     total = json.loads(cluster.ok("gpuleash report --json", "root"))["total"]
-    assert (total["ended"], total["reclaimed_mib"]) == (processes, gpus * MIB)
+    assert (total["ended"], total["reclaimed_mib"]) == (processes, contexts * MIB)
 
 
 @pytest.mark.parametrize("survivors", [0, 1], ids=["all", "all but one"])
 def test_ranks_that_crash_together(boot, survivors):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     precede_epilog_script(cluster, "echo >>/run/hooks-started")
-    rank = f"exec hold rank$SLURM_PROCID --attached --gpu $((SLURM_PROCID % 2)) --workers {WORKERS}"
-    tasks = f"[ $SLURM_PROCID -lt {RANKS} ] || exec hold survivor --attached --gpu 2; {rank}"
+    rank = f"exec hold rank$SLURM_PROCID --attached --gpu $((SLURM_PROCID % 2 * {MINORS[1]})) --workers {WORKERS}"
+    tasks = f"[ $SLURM_PROCID -lt {RANKS} ] || exec hold survivor --attached --gpu {MINORS[2]}; {rank}"
     job = cluster.submit(f"{step(tasks)}; sleep 900", options=f"-n {RANKS + survivors} --gres=gpu:3")
     pids = [cluster.pid(f"rank{number}") for number in range(RANKS)]
     cluster.kill(" ".join(map(str, pids)))
     cluster.wait_free(0)
-    cluster.wait_free(1)
+    cluster.wait_free(MINORS[1])
     assert not survivors or cluster.untouched("survivor")
     wait_sweeps(cluster)
     assert 0 < cluster.read("/run/hooks-started").count("\n") <= RANKS // 4
     cluster.ok(f"scancel {job}")
     cluster.wait_gone(job)
-    assert_once(cluster, RANKS * WORKERS, gpus=2)
+    assert_once(cluster, RANKS * WORKERS, contexts=RANKS)
 
 
 def test_a_leak_that_every_kind_of_sweep_sees(boot):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     job = cluster.submit("srun hold leak --works 900 --stubborn --workers 3; touch next; srun true")
     cluster.wait_file("next")
     commands = [cluster.start(f"gpuleash {command}", "root") for command in ("reap", "health", "reap")]
@@ -52,12 +52,12 @@ def test_a_leak_that_every_kind_of_sweep_sees(boot):
     cluster.configure("GraceSeconds=1")
     assert [command.wait().code for command in commands] == [0, 0, 0]
     cluster.wait_gone(job)
-    assert_once(cluster, 4, gpus=1)
+    assert_once(cluster, 4, contexts=1)
 
 
 @pytest.mark.parametrize("owners", ["steps", "jobs"])
 def test_memory_that_several_leaks_pin_on_one_gpu(boot, owners):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     names = ["a", "b", "c"]
     scripts = [act(name, "detach(); gpu(3); ready(); write()") + "; await go" for name in names]
     if owners == "steps":
@@ -71,7 +71,7 @@ def test_memory_that_several_leaks_pin_on_one_gpu(boot, owners):
         wait_verdict(cluster, name)
     cluster.configure("GraceSeconds=1")
     cluster.wait_free(3)
-    assert_once(cluster, len(names), gpus=1)
+    assert_once(cluster, len(names), contexts=len(names))
 
 
 def test_a_sweep_that_is_killed_just_after_it_has_logged_a_leak(boot):

@@ -2,10 +2,11 @@
 
 import pytest
 
+from lab.node import MINORS
 from lab.waiting import until
 
-RANKS = """if [ $SLURM_PROCID = 0 ]; then hold helper --gpu none; hold worker; await go; {end}
-else hold other --gpu 1; await finish; fi"""
+RANKS = f"""if [ $SLURM_PROCID = 0 ]; then hold helper --gpu none; hold worker; await go; {{end}}
+else hold other --gpu {MINORS[1]}; await finish; fi"""
 
 
 def start(cluster, end, options=""):

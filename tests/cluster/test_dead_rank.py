@@ -5,12 +5,13 @@ import os
 
 import pytest
 
+from lab.node import IMPORT_CUDA_RANK, MINORS
 from lab.nvml import add_nvml, make_uvm_mappable, steer
 from lab.waiting import until
 
 BY_RANK = "ReapAt=rank GraceSeconds=2"
 SOON = 20  # Seconds.
-SOUND_FORK = "--attached --gpu 1,nvidia-uvm --maker"
+SOUND_FORK = "--attached --gpu 1 --maker"
 
 
 def rank(name="rank", gpu=0, sign="thread"):
@@ -90,12 +91,14 @@ def test_workers_that_ignore_sigterm(cluster):
 
 
 def test_the_ranks_of_two_users_that_die_together(cluster):
-    for user, gpu in (("ana", 0), ("ben", 1)):
+    for user, gpu in (("ana", 0), ("ben", MINORS[1])):
         cluster.submit(f"srun sh -c '{rank(user, gpu)}; await end'", user)
     cluster.kill(f"{cluster.pid('ana')} {cluster.pid('ben')}")
     until(lambda: len(cluster.log("leak")) == 2, "both leaks to be logged", SOON)
-    assert {leak["user"]: leak["gpus"] for leak in cluster.log("leak")} == {"ana": [0], "ben": [1]}
-    assert not cluster.pinned(0) and not cluster.pinned(1)
+    gpus = {leak["user"]: set(leak["gpus"]) for leak in cluster.log("leak")}
+    assert 0 in gpus["ana"] and MINORS[1] in gpus["ben"]
+    assert gpus["ana"] | gpus["ben"] == {0, MINORS[1]}  # NVML cannot say whose forks keep which dead pid's memory.
+    assert not cluster.pinned(0) and not cluster.pinned(MINORS[1])
 
 
 def test_what_is_alive_or_in_doubt_is_spared(cluster):
@@ -104,14 +107,14 @@ def test_what_is_alive_or_in_doubt_is_spared(cluster):
         "other-rank": "--attached --gpu 1 --context thread --workers 2",
         "fork-with-threads": "--attached --gpu 1 --maker exits --context thread --workers 2",
         "fork-with-mapping": "--attached --gpu 1 --maker crashes --context mapping --workers 2",
-        "fork-before-cuda": "--attached --gpu 1,nvidiactl --maker crashes",
+        "fork-before-cuda": "--attached --bare --gpu 1,nvidiactl --maker crashes",
         "fork-that-computes": f"{SOUND_FORK} crashes --works 900",
         "fork-on-amd": "--attached --gpu kfd --maker crashes",
         "fork-with-no-gpu": "--attached --gpu none --maker crashes",
-        "daemon": "--gpu 1,nvidia-uvm",
+        "daemon": "--gpu 1",
     }
     script = "".join(f"hold {name} {options} &\n" for name, options in spared.items())
-    script += "(nohup hold nohup --attached --gpu 1,nvidia-uvm &)\n"
+    script += "(nohup hold nohup --attached --gpu 1 &)\n"
     cluster.submit(f"{script}{rank('first')}; hold clock --attached --gpu none --writes 9; {rank('second')}; await end")
     workers = crash_and_see_freed(cluster, "first") + crash_and_see_freed(cluster, "second")
     until(lambda: signalled(cluster) >= set(workers), "the log", SOON)
@@ -127,8 +130,8 @@ def test_a_forked_writer_finishes_its_checkpoint(cluster):
     assert cluster.exists("writer.written") and not cluster.signals("writer")
 
 
-TAKE_GPU = """import fcntl, multiprocessing, os, socket, subprocess, sys, time
-fcntl.flock(os.open("/dev/nvidia1", os.O_RDWR), fcntl.LOCK_SH), os.open("/dev/nvidia-uvm", os.O_RDWR)
+TAKE_GPU = f"""{IMPORT_CUDA_RANK}, multiprocessing, socket, subprocess, time
+cuda_rank.begin(1)
 """
 WAITING_FORKS = {
     "reader": "if os.fork(): os.kill(os.getpid(), 9)\nsys.stdout.buffer.write(bytes(1 << 20))",
@@ -177,7 +180,7 @@ def test_a_worker_that_was_still_busy_goes_once_it_is_a_dead_end(cluster):
 
 
 def test_nvml_vetoes(boot):
-    cluster = boot(BY_RANK, prepare=add_nvml)
+    cluster = boot(BY_RANK)
     job = cluster.submit(f"{rank('listed', 1)} & {rank()}; await end")
     listed = int(cluster.ok(f"pgrep -n -P {cluster.pid('listed')}"))
     steer(cluster, blames1=listed)

@@ -5,6 +5,7 @@ import pytest
 from cluster.scenes import act, step, sweep_every_way
 
 THREADS = "[threading.Thread(target=idle).start() for _ in range({})]"
+NO_THREAD = "cuda_rank.take_memory(cuda_rank.open_device('nvidia0'))"
 ATTACH = """
 import ctypes
 for thread in os.listdir('/proc/{}/task'):
@@ -15,7 +16,8 @@ idle()
 
 
 def debug(cluster, launch, threads):
-    trainer = act("trainer", f"detach(); gpu(); {THREADS.format(threads)}; ready(); idle()")
+    take_gpu = f"gpu(); {THREADS.format(threads - 1)}" if threads else NO_THREAD
+    trainer = act("trainer", f"detach(); {take_gpu}; ready(); idle()")
     job = cluster.submit(launch(f"{trainer}; await go"))
     cluster.start(act("debugger", ATTACH.format(cluster.pid("trainer"))), "root")
     cluster.pid("debugger")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lab.node import GPUS
 from lab.waiting import until
 
 SETTINGS = "GraceSeconds=1 KillWaitSeconds=1"
@@ -77,7 +78,7 @@ def test_a_steps_sweep_and_reap_never_drain(cluster):
     assert (cluster.reason(), cluster.log("drain")) == ("none", [])
 
 
-@pytest.mark.parametrize(("gpus", "starts"), [(4, False), (1, True)], ids=["on its GPU", "on another GPU"])
+@pytest.mark.parametrize(("gpus", "starts"), [(GPUS, False), (1, True)], ids=["on its GPU", "on another GPU"])
 def test_a_prolog_lets_no_job_start_on_a_survivors_gpu(cluster, gpus, starts):
     get_stuck(cluster)
     cluster.ok("scontrol update nodename=node1 state=resume", "root")

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from lab.node import GPUS
 from lab.waiting import until
 
 
@@ -46,9 +47,9 @@ def test_each_task_of_an_array_is_its_own_job(cluster):
 def test_a_job_that_preempts_another_finds_the_gpus_free(boot, mode):
     preemption = {"PreemptType": "preempt/partition_prio", "PreemptMode": mode}
     cluster = boot(slurm=preemption, lines="PartitionName=urgent Nodes=ALL PriorityTier=9")
-    cluster.submit("srun sh -c 'hold leak --stubborn --workers 4; sleep 900'", options="--gres=gpu:4")
+    cluster.submit("srun sh -c 'hold leak --stubborn --workers 4; sleep 900'", options=f"--gres=gpu:{GPUS}")
     cluster.pid("leak")
-    cluster.ok("srun -p urgent --gres=gpu:4 flock -xn /dev/nvidia0 true", "ben")
+    cluster.ok(f"srun -p urgent --gres=gpu:{GPUS} flock -xn /dev/nvidia0 true", "ben")
 
 
 def test_a_heterogeneous_step_is_cleaned_in_each_component(boot):

@@ -75,8 +75,9 @@ def test_task_of_a_killed_slurmstepd(boot, leash):
     assert [cluster.pinned(0), cluster.pinned(1)] == [not leash] * 2
 
 
-@pytest.mark.parametrize("device", ["nvidiactl", "kfd"])
-def test_holder_of_a_device_that_names_no_gpu_goes_with_its_step(cluster, device):
+@pytest.mark.parametrize(("device", "nvml"), [("nvidiactl", False), ("kfd", True)])
+def test_holder_of_a_device_that_names_no_gpu_goes_with_its_step(boot, device, nvml):
+    cluster = boot(nvml=nvml)
     job = cluster.allocate()
     cluster.ok(f"srun --jobid={job} hold leak --gpu {device}; srun --jobid={job} true")
     assert not cluster.alive(cluster.pid("leak"))

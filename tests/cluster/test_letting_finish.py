@@ -2,6 +2,7 @@
 
 import pytest
 
+from lab.node import IMPORT_CUDA_RANK
 from lab.waiting import until
 
 
@@ -69,14 +70,14 @@ def test_a_long_grace_changes_no_exit_code_or_job_state(boot):
     assert cluster.job_state(1) == "CANCELLED"
 
 
-PAUSING_TRAINER = """
-import fcntl, os, signal, time
+PAUSING_TRAINER = f"""
+{IMPORT_CUDA_RANK}, signal, time
 def save(*_):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     time.sleep(2)
     open("saved", "w")
     os._exit(0)
-fcntl.flock(os.open("/dev/nvidia0", os.O_RDWR), fcntl.LOCK_SH)
+cuda_rank.begin()
 signal.signal(signal.SIGUSR1, save)
 open("ready", "w")
 time.sleep(900)

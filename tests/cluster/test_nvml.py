@@ -1,13 +1,13 @@
-"""Proof of release, through the real binding and a double of the library. Its indexes run against its minors."""
+"""Proof of release, through the real binding and a double of the library."""
 
 import pytest
 
-from lab.nvml import add_nvml, steer
+from lab.nvml import steer
 
 
 def leak(boot, gpus="1", **knobs):
     """Returns the cluster once the sweep is over and the next job has found the GPUs free."""
-    cluster = boot(prepare=lambda node: add_nvml(node, **knobs))
+    cluster = boot(prepare=lambda node: steer(node, **knobs))
     cluster.complete(f"hold leak --gpu {gpus} --workers 2")
     assert cluster.next_job_finds_gpus_free()
     assert not cluster.log("drain")
@@ -21,15 +21,20 @@ def test_memory_reclaimed_is_logged_per_gpu_by_minor(boot):
     assert cluster.notices() == ""
 
 
-def test_a_dead_pid_that_nvml_blames_is_explained_by_the_real_holders(boot):
-    cluster = leak(boot, blames1=31999)
+def test_a_dead_pid_that_nvml_blames_is_explained_by_the_real_holders(cluster):
+    job = cluster.submit("hold leak --gpu 1 --workers 2; await go")
+    rank = cluster.pid("leak")
+    workers = sorted(map(int, cluster.ok(f"pgrep -P {rank}").split()))
+    cluster.kill(rank)
+    cluster.wait_dead(rank)
+    cluster.write("go", "")
+    cluster.wait_gone(job)
     (event,) = cluster.log("gpu")
-    assert event["dead_pids"] == [31999]
-    assert len(event["holders"]) == 3 and cluster.pid("leak") in event["holders"]
+    assert (event["gpu"], event["dead_pids"], sorted(event["holders"])) == (1, [rank], workers)
 
 
 def test_a_pid_that_nvml_blames_is_no_grounds_to_kill(boot):
-    cluster = boot(prepare=add_nvml)
+    cluster = boot()
     cluster.ok("hold innocent --gpu none")
     steer(cluster, blames0=cluster.pid("innocent"))
     cluster.complete("hold leak")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lab.nvml import add_nvml, steer
+from lab.nvml import steer
 from lab.waiting import until
 
 SOON = 20  # Seconds.
@@ -141,7 +141,7 @@ def test_what_roots_container_daemon_runs_is_spared_and_shown(boot):
     job = cluster.submit("touch began; await end")
     cluster.wait_file("began")
     cluster.ok("setsid -f unshare --pid --mount --fork hold boxed --attached", "root", SLURM_JOB_ID=job)
-    cluster.ok("hold persistenced --gpu 1", "root")
+    cluster.ok("hold persistenced --bare --gpu 1", "root")
     cluster.pid("boxed")
     cluster.write("end", "")
     cluster.wait_gone(job)
@@ -254,7 +254,7 @@ def test_a_requeued_job_whose_epilog_never_ran_loses_its_leak_while_it_waits(boo
 
 @pytest.mark.parametrize("driver", ["host-pids", "no-sizes"])
 def test_nvmls_view_from_a_container_neither_calls_a_live_job_dead_nor_its_memory_unreleased(boot, driver):
-    cluster = boot(prepare=lambda node: add_nvml(node, sizeless=int("no-sizes" in driver)))
+    cluster = boot(prepare=lambda node: steer(node, sizeless=int("no-sizes" in driver)))
     cluster.submit("hold live --attached", "ben", "")
     live = cluster.pid("live")
     steer(cluster, blames0=3_000_000 if "host" in driver else live)
@@ -266,7 +266,7 @@ def test_nvmls_view_from_a_container_neither_calls_a_live_job_dead_nor_its_memor
 
 
 def test_a_host_pid_is_not_called_dead_beside_a_live_jobs_daemon(boot):
-    cluster = boot(prepare=lambda node: add_nvml(node, blames0=3_000_000))
+    cluster = boot(prepare=lambda node: steer(node, blames0=3_000_000))
     cluster.submit("hold server --context thread; await end")
     cluster.pid("server")
     assert "is dead" not in cluster.ok("gpuleash status", "root")

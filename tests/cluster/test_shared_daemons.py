@@ -3,7 +3,10 @@
 import pytest
 
 from cluster.scenes import FOR_EVER, act, step, sweep_every_way, wait_sweeps, wait_verdict
+from lab.node import GPUS, MINORS, OWN_GPU
 from lab.waiting import until
+
+SECOND_GPU = MINORS[1]
 
 
 @pytest.fixture
@@ -20,7 +23,7 @@ def client(address="socket", name="client", line="pass"):
 
 
 def begin(cluster, script, name):
-    """A job that runs until `end`. Returns once the actor `name` is ready. The nth such job has GPU n."""
+    """A job that runs until `end`. Returns once the actor `name` is ready. The nth such job has index n."""
     job = cluster.submit(f"{script}; await end-$SLURM_JOB_ID")
     cluster.pid(name)
     return job
@@ -100,22 +103,22 @@ def test_no_other_connection_spares_a_leak(cluster):
     address, hub = "7000", "7001"
     begin(cluster, act("sibling", f"listen({hub!r}); ready(); idle()"), "sibling")
     leftover = act("leftover", f"detach(); call({address!r}); ready(); idle()")
-    leaker = begin(cluster, f"{server(address, f'gpu(1); call({hub!r})')}; {leftover}", "leftover")
+    leaker = begin(cluster, f"{server(address, f'gpu({SECOND_GPU}); call({hub!r})')}; {leftover}", "leftover")
     cluster.submit(client(address, "stranger"), "ben")
     cluster.start(client(address, "login"))
     cluster.pid("stranger"), cluster.pid("login")
     end(cluster, leaker)
-    assert not cluster.pinned(1)
+    assert not cluster.pinned(SECOND_GPU)
     assert all(cluster.untouched(name) for name in ("sibling", "stranger", "login"))
 
 
 def test_the_tasks_of_an_array_keep_none_of_each_others_leaks(cluster):
-    script = "n=$SLURM_ARRAY_TASK_ID; hold leak$n --gpu $SLURM_JOB_GPUS --workers 2; await end$n"
-    cluster.ok('sbatch --array=0-4 --gres=gpu:1 --wrap "$SCRIPT"', SCRIPT=script)
+    leak = f"{OWN_GPU}; n=$SLURM_ARRAY_TASK_ID; hold leak$n --gpu $minor --workers 2"
+    cluster.submit(f"{leak}; await end$n", options=f"--array=0-4 --gres=gpu:{GPUS // 4}")
     for task in range(4):
         cluster.pid(f"leak{task}")
     cluster.write("end1", "")
-    cluster.pid("leak4")  # It has the GPU that task 1 had.
+    cluster.pid("leak4")  # It has the GPUs that task 1 had.
     assert not cluster.alive(cluster.pid("leak1"))
     assert all(cluster.untouched(f"leak{task}") for task in (0, 2, 3, 4))
 
@@ -123,13 +126,13 @@ def test_the_tasks_of_an_array_keep_none_of_each_others_leaks(cluster):
 def test_work_on_a_running_jobs_gpu_keeps_its_daemon_and_not_the_finished_jobs_own_work(cluster):
     order = "act asker \"call('socket', '''start('{}', 'gpu({}); ready(); idle()')''')\""
     first = begin(cluster, f"{server(first='pass')}; {order.format('early', 0)}", "early")
-    second = begin(cluster, order.format("late", 1), "late")
+    second = begin(cluster, order.format("late", SECOND_GPU), "late")
     end(cluster, first)
     sweep_every_way(cluster)
     assert cluster.untouched("late") and cluster.untouched("server")
     assert not cluster.pinned(0)
     end(cluster, second)
-    assert not cluster.pinned(1) and not cluster.alive(cluster.pid("server"))
+    assert not cluster.pinned(SECOND_GPU) and not cluster.alive(cluster.pid("server"))
 
 
 def test_a_steps_server_stays_for_another_step_and_goes_with_it(cluster):
@@ -173,7 +176,7 @@ def test_a_crashed_ranks_workers_go_although_they_hold_its_socket_to_a_live_rank
     assert cluster.untouched("live")
 
 
-@pytest.mark.parametrize("gpu", ["1", "none"], ids=["on its GPU", "before it opens its GPU"])
+@pytest.mark.parametrize("gpu", [SECOND_GPU, "none"], ids=["on its GPU", "before it opens its GPU"])
 def test_two_batch_jobs_share_a_tmux_server(cluster, gpu):
     first = begin(cluster, "tmux new -d hold early --attached", "early")
     second = begin(cluster, f"tmux new -d hold late --attached --gpu {gpu}", "late")
@@ -188,11 +191,11 @@ def test_two_batch_jobs_share_a_tmux_server(cluster, gpu):
 
 def test_a_pane_in_a_running_jobs_tmux_server_goes_by_the_time_both_jobs_have_ended(cluster):
     first = begin(cluster, "tmux new -d hold early --attached", "early")
-    second = begin(cluster, "tmux new -d hold late --attached --gpu 1", "late")
+    second = begin(cluster, f"tmux new -d hold late --attached --gpu {SECOND_GPU}", "late")
     end(cluster, second)
     assert cluster.untouched("early")
     end(cluster, first)
-    assert not cluster.pinned(0) and not cluster.pinned(1)
+    assert not cluster.pinned(0) and not cluster.pinned(SECOND_GPU)
 
 
 def test_two_tasks_share_a_tmux_server(cluster):
@@ -280,7 +283,7 @@ def test_a_steps_server_goes_as_soon_as_the_step_that_used_it_has_ended(cluster)
 
 def test_a_failed_tasks_server_goes_when_its_client_fails_too_while_a_third_task_runs(cluster):
     tasks = f"""case $SLURM_PROCID in 0) {server()}; await client.pid;; 1) {client()};;
-    2) exec hold third --attached --gpu 1;; esac; exit 1"""
+    2) exec hold third --attached --gpu {SECOND_GPU};; esac; exit 1"""
     cluster.submit(step(tasks), options="-n 3 --gres=gpu:2")
     wait_verdict(cluster, "server")
     cluster.write("end-client", "")

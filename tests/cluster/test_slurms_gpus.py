@@ -4,7 +4,8 @@ import ast
 import re
 import shlex
 
-from lab.product import CHECKOUT
+from lab.node import GPUS, MINORS
+from lab.waiting import until
 
 CAPS = "mkdir /dev/nvidia-caps; for n in 21 22 30 31; do mknod -m 444 /dev/nvidia-caps/nvidia-cap$n c 1 9; done"
 INSTANCE = "Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap{},/dev/nvidia-caps/nvidia-cap{}\n"
@@ -17,9 +18,9 @@ def configure(node, gres, gres_conf, more=""):
 
 
 def value_of(node, expression):
-    code = f"from gpuleash.node import gpu_order, slurm, slurmconf; site = slurmconf.site('{CONF}', 'node1')"
-    script = f"/usr/bin/python3 -BS -c {shlex.quote(f'{code}; print(repr({expression}))')}"
-    return ast.literal_eval(node.ok(script, "root", PYTHONPATH=CHECKOUT / "src"))
+    code = f"from gpuleash.node import gpu_order, nvml, slurm, slurmconf; site = slurmconf.site('{CONF}', 'node1')"
+    script = f"python -c {shlex.quote(f'{code}; print(repr({expression}))')}"
+    return ast.literal_eval(node.ok(script, "root"))
 
 
 def test_slurmd_tells_the_device_of_each_index(boot):
@@ -50,3 +51,27 @@ def test_the_controller_names_all_of_a_jobs_gpus_where_the_prolog_does_not(boot)
     asked = f"site.several_types, [slurm.Controller(site.conf).gpus(job, 'node1') for job in ({both}, {shared})]"
     assert value_of(cluster, f"({asked})") == (True, ["0,2,3", "1"])
     assert cluster.ok(f"srun --jobid={shared} printenv SLURM_STEP_GPUS") == "1"
+
+
+def test_the_labs_node_is_as_hard_as_a_real_one(node):
+    """Or else the other tests could pass on an easier one."""
+    node.write(CONF, f"GresTypes=gpu\nNodeName=node1 Gres=gpu:{GPUS}\n")
+    node.write("/etc/slurm/gres.conf", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]\n")
+    node.ok("hold live --gpu 2; hold dead --gpu 2 --workers 1")
+    live, dead = node.pid("live"), node.pid("dead")
+    node.kill(dead)
+    node.wait_dead(dead)
+
+    order = value_of(node, "gpu_order.minors(site, 'node1', lambda: nvml.read_once(60), False)")
+    assert order == MINORS and list(order) != sorted(order)
+    listed = value_of(node, "{gpu.minor: gpu.blamed for gpu in nvml.read_once(60) if gpu.blamed}")
+    assert listed == {2: ((live, 4096), (dead, 4096))}
+    opened = node.ok(f"readlink /proc/{live}/fd/*").split()
+    assert {f"/dev/nvidia{minor}" for minor in range(8)} <= set(opened)
+
+    def wakes():
+        (helper,) = {path.name for path in node.path(f"/proc/{live}/task").iterdir()} - {str(live)}
+        return int(node.status(f"{live}/task/{helper}", "voluntary_ctxt_switches"))
+
+    before = wakes()
+    until(lambda: wakes() > before + 2, "its thread to poll")

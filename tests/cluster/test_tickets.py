@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from lab.nvml import add_nvml, steer
+from lab.node import GPUS, MINORS
 from lab.waiting import until
 
 METRICS = "/var/log/gpuleash.prom"
+SECOND_GPU, THIRD_GPU = MINORS[1:3]
 
 
 def gpus(cluster):
@@ -24,15 +25,17 @@ def report(cluster, options=""):
     return json.loads(cluster.ok(f"gpuleash report --json {options}", "root"))
 
 
-def test_status_says_whose_each_gpu_is_with_nvidia_smis_index(boot):
-    cluster = boot(prepare=add_nvml)
+def test_status_says_whose_each_gpu_is_with_nvidia_smis_index(cluster):
     first = cluster.submit("hold first --attached --gpu none", options="--gres=gpu:2")
     cluster.pid("first")
     second = cluster.allocate("ben")
     cluster.ok(f"srun --jobid {second} true", "ben")
     owners = [[(job["job"], job["user"]) for job in gpu["allocated"]] for gpu in gpus(cluster)]
-    assert owners == [[(first, "ana")], [(first, "ana")], [(second, "ben")], []]
-    assert re.search(rf"GPU 2.*nvidia-smi's 1.*job {second} \(ben\)", cluster.ok("gpuleash status", "root"))
+    by_index = [[(first, "ana")], [(first, "ana")], [(second, "ben")], *[[]] * (GPUS - 3)]
+    assert [owners[minor] for minor in MINORS] == by_index
+    assert re.search(
+        rf"GPU {THIRD_GPU}.*number 2 in nvidia-smi.*job {second} \(ben\)", cluster.ok("gpuleash status", "root")
+    )
     cluster.ok(f"scancel {first} {second}", "root")
     cluster.wait_gone()
     assert not any(gpu["allocated"] for gpu in gpus(cluster))
@@ -60,35 +63,45 @@ def test_a_trespasser_is_flagged_on_that_gpu_alone_logged_once_counted_and_never
     assert "gpuleash_trespassing_jobs 0" in cluster.read(METRICS).splitlines()
 
 
-@pytest.mark.parametrize("first", ["gpuleash health", "true"], ids=["known-to-health", "new"])
-def test_a_job_is_told_of_a_trespasser_on_its_gpu(cluster, first):
-    cluster.submit("srun hold greedy --attached --gpu 0,1")
+@pytest.mark.parametrize(
+    ("how", "first"), [("", "gpuleash health"), ("--bare", "true")], ids=["known-to-health", "new"]
+)
+def test_a_job_is_told_of_a_trespasser_on_its_gpu(cluster, how, first):
+    """A clean Prolog asks no NVML, so `health` has to find the GPUs' order, and judge a rank that opens them all."""
+    cluster.submit(f"hold own; await go; srun hold greedy --attached {how} --gpu 0,{SECOND_GPU}")
+    cluster.pid("own")
+    cluster.ok("gpuleash health && touch go", "root")
     greedy = cluster.pid("greedy")
     cluster.ok(first, "root")
     job = cluster.complete("true", "ben")
-    assert f"GPU 1 is already held by pid {greedy}" in cluster.read(f"slurm-{job}.out")
+    assert f"GPU {SECOND_GPU} is already held by pid {greedy}" in cluster.read(f"slurm-{job}.out")
 
 
 def test_a_step_on_another_gpu_of_its_own_job_is_no_trespasser(cluster):
     job = cluster.allocate(options="--gres=gpu:2")
-    cluster.start(f"srun --jobid {job} --gres=gpu:1 hold step --attached --gpu 1,2")
+    cluster.start(f"srun --jobid {job} --gres=gpu:1 hold step --attached --gpu {SECOND_GPU},2")
     step = cluster.pid("step")
     assert trespassers(cluster) == {(2, step)}
 
 
 @pytest.mark.parametrize("launch", ["sbatch --export=ALL --wrap", "srun sh -c"])
 def test_a_jobs_own_variables_do_not_make_a_gpu_its_own(cluster, launch):
-    claims = {"SLURM_JOB_GPUS": "2", "SLURM_STEP_GPUS": "2", "CUDA_VISIBLE_DEVICES": "2"}
+    claims = dict.fromkeys(["SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"], MINORS.index(2))
     cluster.start(f"{launch} 'hold sly --attached --gpu 2'", **claims)
     sly = cluster.pid("sly")
     assert trespassers(cluster) == {(2, sly)}
 
 
-def test_a_gpu_that_cuda_only_opened_is_not_trespassed_on(boot):
-    cluster = boot(prepare=add_nvml)
-    cluster.submit("hold rank --attached --gpu 0,1,2,3")
-    steer(cluster, blames0=cluster.pid("rank"), blames2=cluster.pid("rank"))
-    assert trespassers(cluster) == {(2, cluster.pid("rank"))}
+def test_a_gpu_that_cuda_only_opened_is_not_trespassed_on(cluster):
+    cluster.submit("hold first --attached")
+    cluster.pid("first")
+    cluster.submit(f"hold second --attached --gpu {SECOND_GPU}", "ben")
+    assert (
+        len(cluster.ok(f"ls -l /proc/{cluster.pid('second')}/fd | grep -o 'nvidia[0-9]' | sort -u", "root").split())
+        == GPUS
+    )
+    assert trespassers(cluster) == set()
+    assert cluster.read(f"slurm-{cluster.complete('true', 'cleo')}.out") == cluster.read("slurm-2.out") == ""
 
 
 @pytest.mark.parametrize(
@@ -153,7 +166,7 @@ def test_with_drain_no_a_survivor_is_reported_and_no_hook_takes_the_node_out(boo
 def test_a_roll_out_from_audit_through_warn_to_enforce(boot):
     cluster = boot("Mode=audit")
     submitted = time.time()
-    array = cluster.submit("hold leak --gpu 0,1 --stubborn", options="--array=4,5%1 --hold --gres=gpu:2")
+    array = cluster.submit(f"hold leak --gpu 0,{SECOND_GPU} --stubborn", options="--array=4,5%1 --hold --gres=gpu:2")
     cluster.ok(f"scontrol release {array}_4")
     pid = cluster.pid("leak")
     until(lambda: cluster.log("leak"), "audit to log the leak")
@@ -163,7 +176,7 @@ def test_a_roll_out_from_audit_through_warn_to_enforce(boot):
     assert cluster.read(f"slurm-{array}_4.out") == ""
 
     cluster.configure("Mode=warn")
-    assert "would end" in cluster.ok("srun --gres=gpu:3 hold other --gpu 2 2>&1", "ben")
+    assert "would end" in cluster.ok(f"srun --gres=gpu:3 hold other --gpu {THIRD_GPU} 2>&1", "ben")
     cluster.wait_gone()
     cluster.ok("gpuleash health; gpuleash health; true", "root")
     assert cluster.untouched("leak") and cluster.untouched("other") and not cluster.log("signal")

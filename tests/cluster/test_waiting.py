@@ -3,9 +3,10 @@
 import pytest
 
 from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, lines_of_gpuleash, step, wait_sweeps, wait_verdict
-from lab.nvml import add_nvml
+from lab.node import GPUS, MINORS
 from lab.waiting import until
 
+SECOND_GPU = MINORS[1]
 FLAGS = pytest.mark.parametrize("flags", [None, "Serial"], ids=["default", "Serial"])
 MONITOR = act("leak", "detach(); gpu(1, pins=False); ready(); write()")
 SERVER = "python3 -um http.server -b 127.0.0.1 6006 &>served & until grep -qs Serving served; do sleep 0.1; done"
@@ -20,9 +21,9 @@ def busy(gpu=None):
 
 @pytest.mark.parametrize("leftover", [busy(), f"srun {MONITOR}"], ids=["no GPU", "monitor"])
 def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_it(boot, leftover):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     job = cluster.complete(leftover)
-    cluster.ok("srun --gres=gpu:4 true", "ben")
+    cluster.ok(f"srun --gres=gpu:{GPUS} true", "ben")
     assert cluster.untouched("leak")
     cluster.configure("GraceSeconds=1")
     cluster.wait_dead(cluster.pid("leak"))
@@ -32,22 +33,22 @@ def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_
 
 
 def test_a_monitor_does_not_hold_the_node_for_the_memory_of_a_running_job(boot):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     cluster.submit("exec hold live --attached", "ben")
-    cluster.write("/run/nvml/blames0", str(cluster.pid("live")))
-    cluster.complete(act("leak", "detach(); [gpu(n, pins=False) for n in range(4)]; ready(); write()"))
+    cluster.pid("live")
+    cluster.complete(act("leak", f"detach(); [gpu(n, pins=False) for n in range({GPUS})]; ready(); write()"))
     assert cluster.untouched("leak") and cluster.untouched("live")
 
 
 def test_the_epilog_waits_for_a_pinned_gpu_and_not_for_the_rest_of_that_jobs_leftovers(boot):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     cluster.complete(act("saver", "detach(); gpu(); ready(); write(7); done()") + f"; {MONITOR}")
     assert cluster.exists("saver.done")
     assert cluster.untouched("leak")
 
 
 def test_with_no_nvml_any_holder_is_taken_to_pin(boot):
-    cluster = boot(FOR_EVER)
+    cluster = boot(FOR_EVER, nvml=False)
     cluster.complete(act("leak", "detach(); gpu(pins=False); ready(); write(7); done()"))
     assert cluster.exists("leak.done")
 
@@ -94,7 +95,7 @@ def test_gpuleash_run_does_not_wait_out_a_forgotten_server(boot):
 def test_a_first_srun_passes_a_leftover_that_is_not_on_its_gpu(boot, flags):
     cluster = boot(FOR_EVER, {"PrologFlags": flags})
     job = cluster.allocate("ben")
-    cluster.submit(busy(1))
+    cluster.submit(busy(SECOND_GPU))
     wait_verdict(cluster, "leak")
     done = cluster.run(f"srun --jobid={job} true", "ben")
     assert (done.code, lines_of_gpuleash(done.err)) == (0, [])
@@ -116,10 +117,11 @@ def test_a_first_srun_outwaits_a_leftover_on_its_gpu_for_longer_than_a_prolog_ma
 
 def test_a_batch_job_that_had_to_wait_says_so(boot):
     cluster = boot(FOR_EVER)
-    cluster.submit("srun " + act("leak", "detach(); gpu(1); ready(); write(unless='go'); write(6)") + "; sleep 900")
+    leak = act("leak", f"detach(); gpu({SECOND_GPU}); ready(); write(unless='go'); write(6)")
+    cluster.submit(f"srun {leak}; sleep 900")
     wait_verdict(cluster, "leak")
     cluster.write("go", "")
-    job = cluster.complete("flock -xn /dev/nvidia1 true", "ben")
+    job = cluster.complete(f"flock -xn /dev/nvidia{SECOND_GPU} true", "ben")
     assert "gpuleash: wait" in cluster.read(f"slurm-{job}.out")
 
 
@@ -134,13 +136,13 @@ def test_under_serial_the_next_job_still_finds_the_gpu_free(boot):
 def test_a_step_waits_for_its_own_gpus_only_and_says_so_while_it_does(boot):
     cluster = boot(FOR_EVER)
     srun = f"srun --jobid={cluster.allocate(options='--gres=gpu:2')}"
-    cluster.ok(f"{srun} {busy(1)}")
+    cluster.ok(f"{srun} {busy(SECOND_GPU)}")
     for gres in ("none", "gpu:1"):
         done = cluster.run(f"{srun} --gres={gres} true")
         assert (done.code, lines_of_gpuleash(done.err)) == (0, [])
-    waiting = cluster.start(f"{srun} flock -xn /dev/nvidia1 true")
+    waiting = cluster.start(f"{srun} flock -xn /dev/nvidia{SECOND_GPU} true")
     (line,) = until(lambda: lines_of_gpuleash(waiting.err), "the line")
-    assert "waiting" in line and "step 1.0" in line and "GPU 1" in line
+    assert "waiting" in line and "step 1.0" in line and f"(GPU {SECOND_GPU})" in line
     cluster.write("stop", "")
     assert waiting.wait().code == 0
     assert cluster.exists("leak.done")
@@ -175,7 +177,7 @@ def test_a_busy_leftover_changes_no_outcome_of_a_cancelled_srun(boot, proctrack,
 
 
 def test_a_loop_of_short_lived_monitors_does_not_hold_the_node_and_still_goes(boot):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     poll = act("poll", "gpu(pins=False); write(0.3)")
     cluster.complete(f"while true; do {poll}; sleep 0.3; done &>/dev/null & echo $! >loop.pid; await poll.data")
     assert cluster.alive(cluster.pid("loop"))
@@ -184,7 +186,7 @@ def test_a_loop_of_short_lived_monitors_does_not_hold_the_node_and_still_goes(bo
 
 
 def test_the_port_is_free_when_the_server_shares_its_job_with_a_monitor(boot):
-    cluster = boot(FOR_EVER, prepare=add_nvml)
+    cluster = boot(FOR_EVER)
     cluster.complete(f"{MONITOR}; {SERVER}")
     cluster.complete(BIND, "ben")
     assert cluster.untouched("leak")

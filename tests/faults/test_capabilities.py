@@ -2,11 +2,13 @@
 
 import pytest
 
+from lab.node import IMPORT_CUDA_RANK
+
 DEFAULT = "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw sys_chroot mknod"
 IN_A_CONTAINER = "setpriv --bounding-set -all," + ",".join(f"+{name}" for name in DEFAULT.split())
-UNDUMPABLE = """
-import ctypes, fcntl, os, time
-fcntl.flock(os.open("/dev/nvidia1", os.O_RDWR), fcntl.LOCK_SH)
+UNDUMPABLE = f"""
+{IMPORT_CUDA_RANK}, ctypes, time
+cuda_rank.begin(1)
 ctypes.CDLL(None).prctl(4, 0)
 open("hidden.pid", "w").write(str(os.getpid()))
 time.sleep(900)

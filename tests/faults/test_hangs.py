@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab.nvml import add_nvml
+from lab.nvml import steer
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def wedge(cluster, name):
 
 
 def test_nvml_hangs(boot):
-    cluster = boot(prepare=lambda node: add_nvml(node, hang=1))
+    cluster = boot(prepare=lambda node: steer(node, hang=1))
     cluster.complete("srun hold leak; srun flock -xn /dev/nvidia0 true")
     assert "NVML did not answer in time" in cluster.ok("gpuleash health", "root")
 

@@ -12,6 +12,7 @@ from cluster.scenes import (
     wait_sweeps,
     wait_verdict,
 )
+from lab.node import MINORS
 from lab.waiting import until
 
 DAEMON = act(
@@ -162,9 +163,10 @@ UNRECORDED = {  # What is wrong while a job starts, and how it is mended.
     "bad settings": FAULTS["bad settings"],
     "Mode=off": ("echo Mode=off >/etc/slurm/gpuleash.conf", FAULTS["bad settings"][1]),
 }
+WORK = f"start('work', 'gpu({MINORS[1]}); ready(); idle()')"
 USES = {
     "client": "call('socket'); ready(); idle()",
-    "work on its GPU": """call('socket', "start('work', 'gpu(1); ready(); idle()')").close(); ready(); idle()""",
+    "work on its GPU": f"call('socket', {WORK!r}).close(); ready(); idle()",
 }
 
 

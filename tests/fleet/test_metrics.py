@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from lab.nvml import add_nvml
+from lab.nvml import steer
 from lab.product import CHECKOUT
 from lab.waiting import until
 
@@ -30,7 +30,7 @@ def test_the_first_clean_job_writes_every_counter_at_zero(cluster, textfile):
 
 
 def test_a_leak_is_counted_with_its_signals_and_the_memory_that_came_back(cluster, textfile):
-    add_nvml(cluster, held1=700)
+    steer(cluster, held1=700)
     leak(cluster, "a", "--gpu 1 --workers 4")
     leak(cluster, "b", "--gpu 1 --stubborn")
     textfile.check()

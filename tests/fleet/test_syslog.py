@@ -30,7 +30,7 @@ def test_a_leak_is_one_line_however_many_processes_it_has(cluster, syslog):
     cluster.wait_gone()
     messages = received(syslog)
     assert [text for priority, text in messages if priority == NOTICE] == [
-        "ended 21 processes of step 1.0, user ana (GPU 0)"
+        "ended 21 processes of step 1.0, user ana (GPU 0), and 4096 MiB came back"
     ]
     assert [text for _, text in messages] == [e["message"] for e in cluster.log() if e["event"] in ("leak", "notice")]
 
@@ -46,7 +46,7 @@ def test_a_log_that_cannot_be_written_is_reported_there(cluster, syslog):
     cluster.wait_gone()
     messages = received(syslog)
     assert (WARNING, "cannot write /var/log/missing/gpuleash.jsonl: No such file or directory") in messages
-    assert (NOTICE, "ended 1 process of step 1.0, user ana (GPU 0)") in messages
+    assert (NOTICE, "ended 1 process of step 1.0, user ana (GPU 0), and 4096 MiB came back") in messages
 
 
 def test_a_bad_settings_file_is_reported_there(cluster, syslog):

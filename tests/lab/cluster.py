@@ -51,20 +51,21 @@ class Cluster(Node):
 
     `slurm` overrides keys of slurm.conf, and None drops one. `lines` is appended to it. With `leash` false,
     gpuleash is not wired in. `prefix` names an installation other than the product's shared one. `prepare` is
-    called with each node before its daemons start, and `slurmd` is the command that starts slurmd.
+    called with each node before its daemons start, and `slurmd` is the command that starts slurmd. With `nvml` false
+    the nodes have no driver, so a GPU's index is its minor, and nothing tells an open GPU from a pinned one.
     """
 
     def __init__(
         self, product, settings="GraceSeconds=2", slurm=None, lines="", *,
-        leash=True, prefix=None, nodes=1, prepare=None, slurmd="slurmd", reaps=True,
+        leash=True, prefix=None, nodes=1, prepare=None, slurmd="slurmd", reaps=True, nvml=True,
     ):  # fmt: skip
-        super().__init__(product, reaps=reaps)
+        super().__init__(product, reaps=reaps, nvml=nvml)
         self.nodes, self._slurmd = [self], slurmd
         try:
             self.prefix = (prefix or product.prefix) if leash else None
             self.hooks = self.prefix and f"{self.prefix}/libexec/gpuleash"
             for number in range(2, nodes + 1):
-                self.nodes.append(self.cleanups.enter_context(Node(product, f"node{number}", beside=self)))
+                self.nodes.append(self.cleanups.enter_context(Node(product, f"node{number}", beside=self, nvml=nvml)))
             key = os.urandom(128)
             for node in self.nodes:
                 self._write_files(node, settings, slurm or {}, lines)

@@ -4,15 +4,14 @@ import contextlib
 import sys
 
 from lab.cluster import Cluster
-from lab.node import GPUS
-from lab.nvml import add_nvml, steer
+from lab.node import GPUS, MINORS, OWN_GPU
 from lab.product import Product
 
 WORKERS = 126
-EVERY_GPU = ",".join(map(str, range(GPUS)))
-PROBE = f"""for gpu in $(seq 0 {GPUS - 1}); do
-    flock -xn /dev/nvidia$gpu echo GPU $gpu: free || echo GPU $gpu: PINNED
-done"""
+TRAIN = f"{OWN_GPU}; hold $0 --attached --gpu $minor --workers $1 >/dev/null 2>&1; sleep 600"
+PROBE = f"""{OWN_GPU}; flock -xn /dev/nvidia$minor true && found=free || found=PINNED
+echo "index $CUDA_VISIBLE_DEVICES, /dev/nvidia$minor: $found"
+"""
 
 
 def show(text):
@@ -20,15 +19,15 @@ def show(text):
 
 
 def cancel_a_job(product, leash):
-    """Returns whether the next job finds its GPUs free."""
+    """Returns whether the next job finds its GPU free, and whether the job beside it was left alone."""
     print(f"\n== Slurm with proctrack/linuxproc, {'with' if leash else 'without'} gpuleash ==", flush=True)
-    with Cluster(product, "", leash=leash, prepare=add_nvml) as cluster:
-        trainer = f"hold trainer --attached --gpu {EVERY_GPU} --workers {WORKERS} >/dev/null 2>&1"
-        job = cluster.submit(f"srun sh -c '{trainer}; sleep 600'", options=f"--gres=gpu:{GPUS}")
+    with Cluster(product, "", leash=leash) as cluster:
+        other = cluster.submit('srun bash -c "$TRAIN" other 0', TRAIN=TRAIN)
+        cluster.pid("other")
+        job = cluster.submit(f'srun bash -c "$TRAIN" trainer {WORKERS}', TRAIN=TRAIN)
         pid = cluster.pid("trainer")
-        steer(cluster, **{f"blames{gpu}": pid for gpu in range(GPUS)})
-        print(f"ana's job {job} has a trainer and {WORKERS} workers on {GPUS} stand-in GPUs.")
-        print("The trainer crashes, and ana cancels the job.", flush=True)
+        print(f"ana's job {other} trains on index 0. Her job {job} has a trainer and {WORKERS} workers on index 1.")
+        print(f"The trainer of job {job} crashes, and ana cancels that job.", flush=True)
         cluster.kill(pid)
         cluster.ok(f"scancel {job}")
         cluster.wait_gone(job)
@@ -36,19 +35,23 @@ def cancel_a_job(product, leash):
             print("The job's output:")
             show("\n".join(line for line in cluster.read(f"slurm-{job}.out").splitlines() if "gpuleash" in line))
         print("ben's job comes next, and finds:")
-        found = cluster.ok(f'srun -Q --gres=gpu:{GPUS} sh -c "$PROBE"', "ben", PROBE=PROBE)
+        found = cluster.ok('srun -Q --gres=gpu:1 bash -c "$PROBE"', "ben", PROBE=PROBE)
         show(found)
         print(f"Workers still on the node: {cluster.run('pgrep -c pt_data_worker').out}")
+        spared = cluster.untouched("other")
+        print(f"The trainer of job {other} {'runs on, with no signal' if spared else 'was HARMED'}.")
         print("$ gpuleash status")
         show(cluster.run("gpuleash status", "root", COLUMNS=110).out)
-        return "PINNED" not in found
+        return "PINNED" not in found, spared
 
 
 def main():
+    print(f"The node has {GPUS} stand-in GPUs. Slurm's indexes stand for /dev/nvidia{', '.join(map(str, MINORS))}.")
+    print("As under NCCL, each trainer has all of them open, and memory on its own alone.")
     with contextlib.closing(Product()) as product:
         without, with_leash = cancel_a_job(product, leash=False), cancel_a_job(product, leash=True)
-    if without or not with_leash:
-        sys.exit("\nThe GPUs should have been pinned the first time, and free the second.")
+    if (without, with_leash) != ((False, True), (True, True)):
+        sys.exit("\nThe GPU should have been pinned the first time, free the second, and the other job unharmed.")
     print("\nPinned without gpuleash, free with it. Both clusters are gone, and this machine's Slurm was not touched.")
 
 

@@ -1,5 +1,7 @@
 """A private machine: PID, mount, network, UTS and IPC namespaces, with stand-in GPUs and three users.
 
+It has eight GPUs and an NVML, and the GPUs' indexes are not their minors: index N is /dev/nvidia{MINORS[N]}.
+
 It has its own /run, /tmp, /dev, /etc/slurm and /var/log. Nothing in it can see or signal a process of the host,
 and all of it ends with its init, which ends when the process that made it does.
 """
@@ -12,23 +14,29 @@ import select
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 from pathlib import Path
 
+from lab.nvml import MINORS, add_nvml
 from lab.product import compiled, shared_directory
 from lab.waiting import PATIENCE, until
 
 USERS = {"root": 0, "gpud": 117, "ana": 6001, "ben": 6002, "cleo": 6003}  # gpud is a system account.
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
-GPUS = 4
+GPUS = len(MINORS)
+PROGRAMS = Path(__file__).with_name("programs")
+# For a bash script in a job: it sets $minor to that of the job's first GPU.
+OWN_GPU = f"minors=({' '.join(map(str, MINORS))}); minor=${{minors[${{CUDA_VISIBLE_DEVICES%%,*}}]}}"
+# For Python code that a test runs in a node.
+IMPORT_CUDA_RANK = "import os, sys; sys.path.append(os.path.expanduser('~/../bin')); import cuda_rank"
 
-# Each stand-in is another name for a memory device. nvidia0 is /dev/zero, so that it can be mapped. Slurm
-# wants a different device number for each GPU.
+# Each stand-in is another name for a memory device. nvidia0 is /dev/zero, so that it can be mapped.
 NULL, ZERO, FULL, RANDOM, URANDOM = (os.makedev(1, minor) for minor in (3, 5, 7, 8, 9))
 DEVICES = {
     **{"null": NULL, "zero": ZERO, "full": FULL, "random": RANDOM, "urandom": URANDOM},
     **{"tty": os.makedev(5, 0), "fuse": os.makedev(10, 229)},
-    **{"nvidia0": ZERO, "nvidia1": FULL, "nvidia2": RANDOM, "nvidia3": URANDOM},
+    **{f"nvidia{minor}": (ZERO, FULL, RANDOM, URANDOM)[minor % 4] for minor in range(GPUS)},
     **{"nvidiactl": NULL, "nvidia-uvm": NULL, "kfd": NULL},
 }
 LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
@@ -66,8 +74,9 @@ class Node:
     """Scripts run in `home`, which has the same path on the host. Pids are the node's own."""
 
     cheap_tcp = False  # For the tests. A benchmark has to pay what a real node does.
+    real_driver = False  # Then no node gets the stand-in for NVML, which would hide the real one.
 
-    def __init__(self, product=None, name="node1", beside=None, reaps=True):
+    def __init__(self, product=None, name="node1", beside=None, reaps=True, nvml=True):
         """A node `beside` another shares its network and its home. Without `reaps`, PID 1 leaves zombies."""
         if os.geteuid() != 0:
             raise PermissionError("the lab makes namespaces and device nodes, so it needs root")
@@ -93,6 +102,8 @@ class Node:
                 raise RuntimeError(f"cannot make a private node: {said}")
         self.init = int(Path(f"/proc/{self._unshare.pid}/task/{self._unshare.pid}/children").read_text())
         self._fill_dev()
+        if nvml and not self.real_driver:
+            add_nvml(self)
 
     def _fill_dev(self):
         dev = self.path("/dev")
@@ -106,7 +117,7 @@ class Node:
 
     def _furnish(self):
         directory = shared_directory("gpuleash-lab-")
-        shutil.copytree(Path(__file__).with_name("programs"), directory / "bin")
+        shutil.copytree(PROGRAMS, directory / "bin")
         for path in (directory / "bin", *(directory / "bin").iterdir()):
             path.chmod(0o755)
         (directory / "home").mkdir()
@@ -193,12 +204,15 @@ class Node:
         return self.alive(pid) and not self.signals(name)
 
     def pinned(self, gpu=0):
-        """Holders take a shared flock. Like GPU memory, it lasts until the file's last fd or mapping goes."""
-        with self.path(f"/dev/nvidia{gpu}").open("rb") as device:
+        """`gpu` is a minor. Holders take a shared flock, which lasts until the file's last fd or mapping goes."""
+        turn = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0)  # NVML's stand-in tries the flock too.
+        with self.path(f"/dev/nvidia{gpu}").open("r+b", 0) as device:
+            fcntl.fcntl(device, fcntl.F_OFD_SETLKW, turn)
             try:
                 fcntl.flock(device, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
+            fcntl.flock(device, fcntl.LOCK_UN)
         return False
 
     def wait_free(self, gpu=0):

@@ -6,6 +6,9 @@ from pathlib import Path
 from lab import cache
 from lab.product import call, compiled
 
+# The minor of each index, for NVML, CUDA and so for Slurm's jobs. They count by PCI bus, and minors need not.
+MINORS = (0, 5, 7, 4, 2, 1, 3, 6)
+NVML = "libnvidia-ml.so.1"
 LOADER_CACHE = Path("/etc/ld.so.cache")
 LDCONFIG = '[ ! -d /var/cache/ldconfig ] || mount -t tmpfs lab /var/cache/ldconfig; /sbin/ldconfig -X -C "$@"'
 
@@ -26,7 +29,12 @@ def _loader_cache(*libraries):
 
 def add_library(node, source, name):
     """Make a library of a C file, which the node's loader finds with no environment, as the hooks have none."""
-    node.libraries[name] = compiled(Path(source), name, "-shared", "-fPIC", f"-Wl,-soname,{name}").parent
+    flags = "-shared", "-fPIC", f"-Wl,-soname,{name}", f"-DMINORS={','.join(map(str, MINORS))}"
+    node.libraries[name] = compiled(Path(source), name, *flags).parent
+    _load_from_libraries(node)
+
+
+def _load_from_libraries(node):
     link = node.path(f"{LOADER_CACHE}.new")
     link.symlink_to(_loader_cache(*node.libraries.values()))
     link.rename(node.path(LOADER_CACHE))
@@ -37,16 +45,26 @@ def make_uvm_mappable(node):
 
 
 def add_nvml(node, **knobs):
-    add_library(node, Path(__file__).with_name("nvml_double.c"), "libnvidia-ml.so.1")
+    add_library(node, Path(__file__).with_name("nvml_double.c"), NVML)
     steer(node, **knobs)
+
+
+def remove_nvml(node):
+    """Leave the node with what the host has, which is a real NVML or none."""
+    node.libraries.pop(NVML, None)
+    _load_from_libraries(node)
 
 
 def steer(node, **knobs):
     """Each knob is a number. Those with N are per GPU, by minor, as in `held0=100`.
 
-    hang, hang_when_free, crash, error (from init); errorN (from its handle), memory_errorN; heldN (MiB in use while
-    it is pinned, 4096 by default), stuckN (MiB in use regardless), slowN (readings that still show a freed GPU in
-    use), blamesN (a pid), migN, numaN, sizeless (it lists pids with no sizes), opens_uvm.
+    With none set, it lists each pid that took memory by cuda_rank.py, for as long as it or a fork keeps the file.
+    A bare `flock -s` on a GPU that has no such pid shows as memory with nobody listed.
+
+    hang, hang_when_free, crash, error (from init); errorN (from its handle), memory_errorN; heldN (MiB that each pid
+    takes, 4096 by default), stuckN (MiB in use regardless), slowN (readings that still show a freed GPU in use),
+    blamesN (a pid to list in place of the true ones), migN, numaN, sizeless (it lists pids with no sizes), opens_uvm,
+    no_bare_flocks (it never tries the flock, which can fail another's `flock -xn` of the same instant).
     """
     for name, value in knobs.items():
         node.write(f"/run/nvml/{name}", str(value))

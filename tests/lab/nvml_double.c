@@ -1,13 +1,18 @@
 /* A libnvidia-ml.so.1 for the real Python binding to load. Files under /run/nvml steer it: see nvml.py. */
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-#define GPUS 4
+#define GPUS (sizeof(minors) / sizeof(*minors))
+#define MOST_CONTEXTS 256
+#define PAST_ALL_PIDS (1L << 24)
 #define MIB (1ULL << 20)
 #define INSTANCE 0x100 /* In a handle: the MIG instance of that GPU. */
+
+static const int minors[] = {MINORS};
 
 enum { SUCCESS, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, INSUFFICIENT_SIZE, VERSION_MISMATCH = 25 };
 
@@ -20,6 +25,11 @@ struct process {
 	unsigned pid;
 	unsigned long long memory;
 	unsigned gpu_instance, compute_instance;
+};
+
+struct contexts {
+	unsigned count, pids[MOST_CONTEXTS];
+	unsigned long long memory;
 };
 
 static long knob(const char *name, long handle, long otherwise)
@@ -37,17 +47,45 @@ static long knob(const char *name, long handle, long otherwise)
 	return value;
 }
 
-/* Memory is in use for as long as a holder's flock lasts. */
-static unsigned long long held(long handle)
+/* Whoever takes memory locks the byte at twice its pid. The kernel names one lock at a time, in any order. */
+static void find_contexts(int fd, off_t from, off_t to, struct contexts *found)
 {
+	struct flock lock = {.l_type = F_WRLCK, .l_start = from, .l_len = to - from};
+
+	if (from >= to || fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK)
+		return;
+	find_contexts(fd, from, lock.l_start, found);
+	if (found->count < MOST_CONTEXTS)
+		found->pids[found->count++] = lock.l_start / 2;
+	find_contexts(fd, lock.l_start + 1, to, found);
+}
+
+/* To try the flock is to hold it for an instant, so those who try it take turns by a lock on byte 0. */
+static int is_flocked(int fd)
+{
+	struct flock turn = {.l_type = F_WRLCK, .l_len = 1};
+	int flocked;
+
+	fcntl(fd, F_OFD_SETLKW, &turn);
+	flocked = flock(fd, LOCK_EX | LOCK_NB) != 0;
+	flock(fd, LOCK_UN);
+	return flocked;
+}
+
+static struct contexts contexts_on(long handle)
+{
+	struct contexts found = {0};
 	char path[32];
-	int fd, pinned;
+	int fd;
 
 	snprintf(path, sizeof(path), "/dev/nvidia%ld", (handle & 0xff) - 1);
-	fd = open(path, O_RDONLY);
-	pinned = flock(fd, LOCK_EX | LOCK_NB);
+	if ((fd = open(path, O_RDWR | O_CLOEXEC)) < 0)
+		return found;
+	find_contexts(fd, 1, PAST_ALL_PIDS, &found);
+	if (found.count || (!knob("no_bare_flocks", 0, 0) && is_flocked(fd)))
+		found.memory = (found.count ?: 1) * knob("held", handle, 4096) * MIB;
 	close(fd);
-	return pinned ? knob("held", handle, 4096) * MIB : 0;
+	return found;
 }
 
 static void maybe_hang(const char *name)
@@ -80,10 +118,10 @@ int nvmlDeviceGetCount_v2(unsigned *count)
 	return SUCCESS;
 }
 
-/* The indexes run against the minors. A handle is the minor plus one. */
+/* A handle is the minor plus one. */
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle)
 {
-	*handle = GPUS - index;
+	*handle = minors[index] + 1;
 	return knob("error", *handle, SUCCESS);
 }
 
@@ -130,7 +168,7 @@ static int is_mig_parent(long handle) { return knob("mig", handle, 0) && !(handl
 int nvmlDeviceGetMemoryInfo_v2(long handle, struct memory *memory)
 {
 	static long readings[GPUS + 1];
-	unsigned long long used = held(handle);
+	unsigned long long used = contexts_on(handle).memory;
 
 	if (memory->version != 0x02000028)
 		return VERSION_MISMATCH;
@@ -150,15 +188,19 @@ int nvmlDeviceGetMemoryInfo_v2(long handle, struct memory *memory)
 
 int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct process *list)
 {
-	unsigned room = *count, pid = knob("blames", handle, 0);
+	unsigned room = *count, blamed = knob("blames", handle, 0);
+	struct contexts found = contexts_on(handle);
 
 	if (is_mig_parent(handle))
 		return NO_PERMISSION;
-	if (!(*count = pid && held(handle)))
-		return SUCCESS;
-	if (!room)
+	if (blamed) {
+		found.count = 1;
+		found.pids[0] = blamed;
+	}
+	if ((*count = found.memory ? found.count : 0) > room)
 		return INSUFFICIENT_SIZE;
-	list[0] = (struct process){pid, knob("sizeless", 0, 0) ? ~0ULL : held(handle), ~0U, ~0U};
+	for (unsigned i = 0; i < *count; i++)
+		list[i] = (struct process){found.pids[i], knob("sizeless", 0, 0) ? ~0ULL : found.memory / *count, ~0U, ~0U};
 	return SUCCESS;
 }
 
