@@ -18,7 +18,7 @@ PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
 INSTALLER = $(PYTHON) packaging/install.py --prefix "$$PREFIX" --destdir "$$DESTDIR"
 PROVIDE = packaging/provide --build $$(test -e /usr/bin/srun && echo libslurm-dev=/usr/include/slurm/spank.h)
 
-.PHONY: help install uninstall reference demo test lint test-real test-gpu test-slurms deb rpm bench
+.PHONY: help install uninstall reference demo test lint check mutants test-real test-gpu test-slurms deb rpm bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -39,16 +39,27 @@ demo: ## Leak GPUs on a private Slurm cluster, without gpuleash and with it
 	@tests/setup $(VENV) build headers lab
 	@$(PRIVATE) -m lab.demo
 
-test: ## Run ruff, mypy and every test but those of test-real
+test: ## Run lint and every test but those of test-real
 	@tests/setup $(VENV) build headers lab test
 	@$(MAKE) --no-print-directory lint
 	$(PYTEST) -n $(JOBS) --ignore tests/real --ignore tests/gpu $(ARGS)
 
-lint: ## Run ruff and mypy
+lint: ## Run ruff and mypy, and check the layers and the complexity of kill/ and scan/
 	@tests/setup $(VENV) build test
 	$(VENV)/bin/ruff check --no-cache . tests/lab/programs/act tests/lab/programs/hold tests/lab/programs/stall-fs
 	$(VENV)/bin/ruff format --no-cache --check .
 	$(VENV)/bin/mypy --cache-dir /dev/null
+	PYTHONPATH=src $(VENV)/bin/lint-imports --no-cache --no-logo
+	@echo "radon cc: no function in kill/ or scan/ may be above 10"
+	@above=$$($(VENV)/bin/radon cc --min C --show-complexity --show-closures src/gpuleash/kill src/gpuleash/scan) \
+		&& { test -z "$$above" || { echo "$$above"; false; }; }
+
+check: lint ## Run lint and the quick tests, which need no cluster
+	$(PYTEST) -n 2 tests/rule tests/unit $(ARGS)
+
+mutants: ## Break kill/ in every small way, and fail unless the rule's tables catch 90%. ARGS=timing for one module
+	@tests/setup $(VENV) build test
+	@$(PRIVATE) tests/mutants.py $(ARGS)
 
 test-real: ## Test with real PyTorch, torchrun, Jupyter and tmux
 	@tests/setup $(VENV) build headers lab test real

@@ -1,15 +1,14 @@
-"""4. Who has to wait for it?"""
+"""Who has to wait for it?"""
 
 import pytest
 
 from gpuleash.hooks import table, wait
 from gpuleash.kill import rule
 from gpuleash.kill.timing import Timing
-from gpuleash.model import GpuMemory, Site
-from lab.scene import NOW, helper, job, process, scene, step
+from gpuleash.model import SEEN, GpuMemory, Site
+from lab.scene import ALL_GPUS, CRASH, EPILOG, NOW, helper, job, noted, nvml, process, scene, step, stepd
 
 OVER = step(keep=True), job(ended=NOW, gpus="0")
-EPILOG = {"hook": table.EPILOG}
 
 
 def prolog(gpus, **facts):
@@ -37,6 +36,9 @@ TABLE = {
     "for one that names no GPU": (process(devices=frozenset({"nvidiactl"})), prolog("1"), True),
     "for any where Slurm hands none out": (process(), prolog("", site=Site()), True),
     "for any where the indexes are not known": (process(), prolog("1", site=Site(gres=True)), True),
+    "for one that cannot be read": (helper(unseen="denied"), prolog("1"), True),
+    "unless NVML explains all the memory": (helper(unseen="denied"), prolog("1") | nvml(), False),
+    "not for a rank that only has its GPU open": (process(devices=ALL_GPUS), prolog("1") | nvml({100: [0]}), False),
     "by Slurm's index, not the minor": (process(), prolog("0", site=Site(gres=True, minors=(2, 3))), False),
 }
 
@@ -45,6 +47,35 @@ TABLE = {
 def test_who_waits(name):
     leftover, options, expected = TABLE[name]
     snapshot = scene(leftover, *OVER, **options)
+    (signal,) = Timing().plan(rule.decide(snapshot), snapshot)
+    assert wait.is_in_the_way(signal, snapshot) == expected
+
+
+def before_step(gpus):
+    """Step 2 of the same job is about to start, with these GPUs."""
+    return [step(2, ended=None, gpus=gpus), stepd(2)], {"hook": table.BEFORE_STEP, "call": {"step": 2}}
+
+
+# Whether the caller waits for what step 1 left on GPU 0, or with no GPU, while its job runs on.
+WITHIN_A_JOB = {
+    "the step's end, for a holder": (process(), ([], {}), True),
+    "not for a leftover with no GPU": (helper(100), ([], {}), False),
+    "a failed task's hook, for nothing": (process(), ([], CRASH), False),
+    "another job's Epilog, for nothing": (process(), ([], {"hook": table.EPILOG, "call": {"job": 2}}), False),
+    "the next step, for its own GPU": (process(), before_step("0"), True),
+    "not for another": (process(), before_step("1"), False),
+    "nor for a leftover with no GPU": (helper(100), before_step("0"), False),
+    "for one on a GPU that the job did not ask Slurm for": (
+        process(devices=frozenset({"nvidia3"})), before_step(""), True,
+    ),
+    "a command, for all": (helper(100), ([], {"hook": table.REAP}), True),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", WITHIN_A_JOB)
+def test_who_waits_within_a_job(name):
+    leftover, (things, options), expected = WITHIN_A_JOB[name]
+    snapshot = scene(leftover, step(gpus="0"), job(gpus="0,1"), *things, history=noted(SEEN, leftover), **options)
     (signal,) = Timing().plan(rule.decide(snapshot), snapshot)
     assert wait.is_in_the_way(signal, snapshot) == expected
 
