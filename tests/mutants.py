@@ -1,6 +1,6 @@
 """`make mutants [ARGS=MODULE...]`: how many small faults in kill/'s deciding modules do the rule's tables catch?
 
-mutmut makes the mutants, with all of its operators. `mutmut run` would start pytest for each of some two thousand,
+mutmut makes the mutants, with all of its operators. `mutmut run` would start pytest for each of nearly three thousand,
 so this collects the tests once, and gives each mutant a fork and the tests that reach its line.
 """
 
@@ -28,8 +28,8 @@ class Mutant:
     def __init__(self, path, statements, mutation):
         self.path, self._mutation, self._function = path, mutation, mutation.contained_by_top_level_function
         self.line = mutation.source_span.start_line
-        self.statement = max((line for line in statements if line <= self.line), default=0)
-        self.lines = range(self.statement, mutation.source_span.end_line + 1)
+        statement = max(line for line in statements if line <= self.line)
+        self.lines = range(statement, mutation.source_span.end_line + 1)
 
     def __str__(self):
         before, after = (
@@ -39,12 +39,23 @@ class Mutant:
         return f"{self.path.name}:{self.line}: {before}  ->  {after}"
 
     def put_in(self, functions):
-        """The function gets other code, so that those who have imported it by name get the mutant too."""
         changed = self._function.deep_replace(self._mutation.original_node, self._mutation.mutated_node)
-        function, made = functions[self._function], {}
-        exec("from __future__ import annotations\n" + libcst.Module([changed]).code, function.__globals__, made)
-        (mutant,) = (each for name, each in made.items() if name != "annotations")
-        function.__code__, function.__defaults__ = mutant.__code__, mutant.__defaults__
+        replace(functions[self._function], changed)
+
+
+class Control:
+    """It replaces each function with itself. If a test then fails, to catch a mutant would prove nothing."""
+
+    def put_in(self, functions):
+        for tree, function in functions.items():
+            replace(function, tree)
+
+
+def replace(function, tree):
+    """The function gets other code, so that those who have imported it by name get that too."""
+    made = {}
+    exec("from __future__ import annotations\n" + libcst.Module([tree]).code, function.__globals__, made)
+    function.__code__, function.__defaults__ = made[function.__name__].__code__, made[function.__name__].__defaults__
 
 
 def mutants_of(path):
@@ -126,6 +137,8 @@ class Trial:
     def _try_module(self, path, tests, reached):
         mutants, functions = mutants_of(path)
         gc.freeze()
+        if (number := first_to_fail(Control(), functions, tests, range(len(tests)))) is not None:
+            raise RuntimeError(f"{tests[number].nodeid} fails with no mutant in {path.name}")
         caught, last_caught = 0, {}
         for turn, mutant in enumerate(mutants):
             numbers = set().union(*(reached[str(path), line] for line in mutant.lines))

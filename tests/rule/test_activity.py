@@ -66,6 +66,14 @@ def test_a_process_that_has_not_been_watched_is_busy_until_now():
     assert activity.of(process(), scene(now=NOW + 9)).idle_since == NOW + 9
 
 
+def test_a_process_that_is_seen_in_every_scan_is_remembered_for_as_long_as_the_sweep_lasts():
+    watch = Watch()
+    for seconds in (0, 4, 8):
+        watch.add_to(scene(process(), now=NOW + seconds))
+    watch.add_to(scene(now=NOW + 9))
+    assert watch.add_to(scene(process(), now=NOW + 10)).activity[process().key].idle_since == NOW
+
+
 def test_activity_outlasts_a_scan_that_missed_its_process_and_goes_with_the_process():
     """A scan can miss one that is being adopted. If it were new, it would seem woken by its parent's SIGTERM."""
     watch = Watch()

@@ -18,6 +18,7 @@ from lab.scene import (
     NOW,
     SITE,
     STUCK,
+    WORKER,
     Disk,
     FakeSweep,
     answer,
@@ -41,10 +42,10 @@ SERVER = "/bin/server"  # What ExemptPrograms names, if anything.
 def any_process(pick, pid):
     made = process(
         pid,
-        of=pick(0, 0, 1, 1, 2, 9),
+        of=pick(0, 0, 1, 1, 1, 2, 9),
         task=pick(0, 0, 1),
         started=pick(2, 20, 20, 95),
-        ppid=pick(1, 1, 1, 11, 12, 77, *PIDS) if pid != 1 else 0,
+        ppid=pick(*[1] * 6, 11, 12, 77, *PIDS) if pid != 1 else 0,
         uid=pick(*UIDS),
         name=pick("python", "python", "a b", "systemd", "nvidia-cuda-mps"),
         program=pick(*["/bin/python"] * 5, None, SERVER, "/bin/tmux", "/sbin/slurmd"),
@@ -55,7 +56,7 @@ def any_process(pick, pid):
         sockets=pick(frozenset(), frozenset(), frozenset(), frozenset({1}), frozenset({2})),
     )
     odd = {"unseen": "denied"}, {"start": None}, {"wakes": None}, {"exiting": True}, {"zombie": True}, {"on_disk": True}
-    return made.but(**pick({}, {}, STUCK)).but(**pick(*[{}] * 8, *odd))
+    return made.but(**pick({}, {}, STUCK, STUCK | WORKER)).but(**pick(*[{}] * 8, *odd))
 
 
 def any_records(pick, id, uid):
@@ -80,7 +81,7 @@ def any_options(pick, processes):
         "call": call,
         "settings": {
             "mode": pick(*["enforce"] * 9, "warn", "audit", "off"),
-            "reap_at": pick("step", "step", "rank", "job"),
+            "reap_at": pick("step", "step", "rank", "rank", "job"),
             "scope": pick("all", "all", "gpu"),
             "unowned": pick("report", "adopt", "reap"),
             "exempt_users": pick((), (), (), ("someone",)),
@@ -160,7 +161,7 @@ def signalled_in(random):
         return random.choice(choices)
 
     processes = {pid: any_process(pick, pid) for pid in PIDS}
-    things = [*processes.values(), *any_records(pick, 1, pick(*UIDS)), *any_records(pick, 2, pick(*UIDS))]
+    things = [*processes.values(), *any_records(pick, 1, pick(ANA, ANA, ANA, 0)), *any_records(pick, 2, pick(*UIDS))]
     options, sent, disk, now = any_options(pick, processes.values()), [], Disk(), NOW
     disk.notes.update(options.pop("history"))
     sweep = FakeSweep(disk, lambda: now, lambda pid, *rest: sent.append(pid) or True)

@@ -197,6 +197,6 @@ class Node(RuleBasedStateMachine):
 
 TestHistories = Node.TestCase
 TestHistories.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=40, stateful_step_count=40,
+    derandomize=True, database=None, deadline=None, max_examples=75, stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip

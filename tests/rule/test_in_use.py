@@ -83,6 +83,9 @@ TABLE = {
         [process(), helper(), CLIENT],
         calls((200, 100)) | {"sockets": {1: Socket(peers=(2,))}, "clients": {1: (100,), 2: (101,)}}, {101: HAS_CLIENT},
     ),
+    "two daemons that have called each other": (
+        [process(), helper(), CLIENT], calls((200, 100), (100, 101), (101, 100)), {100: HAS_CLIENT, 101: HAS_CLIENT},
+    ),
     "a server that also has a connection to nobody known": (
         [process(), CLIENT], calls((200, 100)) | socket(peers=(2,)), {100: HAS_CLIENT},
     ),
@@ -219,6 +222,11 @@ SAME_DEVICE = {
 def test_on_a_device_that_two_jobs_have(name):
     things, expected = SAME_DEVICE[name]
     check(judge(things, EPILOG), {100: expected})
+
+
+def test_a_step_leaves_what_works_for_another_job():
+    things = process(job=2), step(), job(), job(2)
+    check(judge(things, {}), {100: "spare runs-for-job"})
 
 
 def test_with_no_other_job_an_unreadable_client_keeps_nothing():

@@ -342,6 +342,9 @@ DETAILS = {
     "one that holds a GPU has only that": (
         [process(), step()], {"history": noted(SEEN, process(), devices=GPU1)}, {"devices": GPU0, "pins": GPU0},
     ),
+    "what is spared has no past": (
+        [helper(100), KEPT], {"history": noted(SEEN, process(), devices=GPU1)}, {"devices": frozenset()},
+    ),
     "a fork whose rank lives is no dead rank's": (
         [process(ppid=101, **WORKER), process(101, ppid=11), *LIVE], {}, {"is_dead_ranks_worker": False},
     ),

@@ -1,6 +1,6 @@
 """Has a leftover had a request to stop already? A SIGTERM counts only where it is known to have arrived."""
 
-from signal import SIGCONT, SIGKILL, SIGRTMIN, SIGSEGV, SIGTERM, SIGUSR1, SIGWINCH
+from signal import SIGCONT, SIGHUP, SIGKILL, SIGRTMIN, SIGSEGV, SIGTERM, SIGUSR1, SIGWINCH
 
 import pytest
 
@@ -75,6 +75,7 @@ TABLE = {
     "its task died of SIGTERM": ([process(), died(SIGTERM)], {}, MAYBE),
     "or of SIGQUIT, with a core": ([process(), died(0x83)], {}, MAYBE),
     "or exited as a shell does after one": ([process(), died((128 + SIGTERM) << 8)], {}, MAYBE),
+    "or after SIGHUP": ([process(), died((128 + SIGHUP) << 8)], {}, MAYBE),
     "or after SIGKILL": ([process(), died((128 + SIGKILL) << 8)], {}, NONE),
     "its task died of SIGSEGV": ([process(), died(SIGSEGV)], {}, NONE),
     "its task exited 15": ([process(), died(15 << 8)], {}, NONE),

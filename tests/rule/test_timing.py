@@ -4,7 +4,7 @@ import pytest
 
 from gpuleash.kill import rule
 from gpuleash.kill.timing import Timing
-from gpuleash.model import KILL, TERM, WORKED, Command, GpuMemory, Settings, Socket
+from gpuleash.model import KILL, TERM, TERM_ABOVE, WORKED, Command, GpuMemory, Settings, Socket
 from gpuleash.node.history import History
 from lab.scene import (
     ANA,
@@ -113,6 +113,9 @@ TABLE = {
         {"dies_of_term": {101}, "behave": lambda p, time: {"wakes": 2} if time > 5 else {}}, AT_THE_END,
     ),
     "the helper of a handler": ([helper(100, ppid=101, started=NOW + 6), process(101), step()], {}, AT_THE_END),
+    "a child, while a SIGTERM from a launcher that has gone may yet show": (
+        [process(), step()], {"history": noted(TERM_ABOVE, process(), NOW + 5)}, term_at(5.25),
+    ),
     "the child of a parent whose handlers cannot be read": (
         [process(ppid=101), helper(handles_term=None), step()], {}, AT_THE_END,
     ),
@@ -307,6 +310,15 @@ def test_a_supervisor_that_respawns_its_worker_gets_no_more_time_by_it(grace):
     workers = [process(102 + n, ppid=101, started=NOW + n * (grace + 0.5), on_disk=True) for n in range(2)]
     sent = schedule(helper(), *workers, step(), settings={"grace_seconds": grace}, dies_of_term={102})
     assert (sent[101], sent[103]) == ([("TERM", grace), ("KILL", grace + 1)], [("KILL", grace + 1)])
+
+
+def test_what_is_born_after_the_grace_gets_sigkill_though_nothing_has_had_sigterm():
+    things = helper(started=NOW + 30.5), process(), *JOB_OVER
+    timing = Timing()
+    for now, there in ((NOW + 30, things[1:]), (NOW + 30.5, things)):
+        snapshot = scene(*there, now=now, **EPILOG)
+        planned = timing.plan(rule.decide(snapshot), snapshot)
+    assert (planned[0].kind, planned[0].due) == (KILL, NOW + 31)
 
 
 def test_a_sweep_knows_once_it_has_seen_a_grace_end():

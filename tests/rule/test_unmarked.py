@@ -200,13 +200,25 @@ TABLE = {
     "during one that only its Epilog's record remembers": ([holder(), job(ended=90.0)], ADOPT | had(), ENDS_ADOPTED),
     "not another user's": ([holder(), job(ended=90.0, uid=BEN)], ADOPT | had(), UNOWNED),
     "nor one that was over by then": ([holder(), job(ended=15.0)], ADOPT | had(), UNOWNED),
-    "nor one with no Prolog": ([holder(), Job(job=1, uid=ANA, ended=90.0)], ADOPT | had(j2=FINISHED), ENDS_ADOPTED),
+    "nor one that ended only later on another slurmd": (
+        [holder(started=95), job(node="a", ended=NOW)], ADOPT | had(j1=FINISHED) | ON_B, UNOWNED,
+    ),
+    "a record with no Prolog does not keep it": (
+        [holder(), Job(job=1, uid=ANA, ended=90.0)], ADOPT | had(j2=FINISHED), ENDS_ADOPTED,
+    ),
     "during one that is over only on another slurmd": (
         [holder(), job(node="a", ended=NOW)], ADOPT | had(j1=answer("RUNNING")) | ON_B, ADOPTED,
     ),
     "since the answer, during a job that it lacks": (
         [holder(started=80), job(ended=90.0), job(2, began=70.0)], ADOPT | had(asked=60.0), ADOPTED,
     ),
+    "since the answer, during a job that the controller lists and the node does not": (
+        [holder(started=80), job(ended=90.0)], ADOPT | had(asked=60.0, j2=answer("RUNNING")), ADOPTED,
+    ),
+    "since the answer, during a job that runs again": (
+        [holder(started=80), job(ended=90.0), job(2, began=70.0, ended=30.0)], ADOPT | had(asked=60.0), ADOPTED,
+    ),
+    "one that began before any job, while one runs": ([holder(started=2)], ADOPT | had(j1=answer("RUNNING")), UNOWNED),
     "with no answer": ([holder()], ADOPT, UNOWNED),
     "under Unowned=report": ([holder()], EPILOG | had(j1=FINISHED), UNOWNED),
     "in a partition that adopts": (
