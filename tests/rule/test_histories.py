@@ -36,10 +36,10 @@ class Node(RuleBasedStateMachine):
     def running(self):
         return [id for id, truth in self.jobs.items() if truth.ended is None]
 
-    @initialize(user=st.sampled_from([ANA, BEN]))
-    def begin(self, user):
+    @initialize(user=st.sampled_from([ANA, BEN]), keep=st.booleans())
+    def begin(self, user, keep):
         self.start_job(user)
-        self.start_step(0, False, True, True)
+        self.start_step(0, keep, True, True)
 
     @rule(user=st.sampled_from([ANA, BEN]))
     def start_job(self, user):
@@ -184,9 +184,11 @@ class Node(RuleBasedStateMachine):
         self.wait(GRACE + 1)
         while self.running():
             self.end_job(0, True)
+            while len(self.sweeps) > 1:  # They would all do the same work.
+                self.kill_a_sweep(0)
         self.health()
-        for _ in range(30):
-            self.wait(1.5)
+        for _ in range(12):
+            self.wait(GRACE + 1)
         assert not [each for each in self.processes.values() if each.seen.devices and not self.is_unknowable(each)]
         assert not [each for each in self.processes.values() if each.step in self.step_records]
 
@@ -197,6 +199,6 @@ class Node(RuleBasedStateMachine):
 
 TestHistories = Node.TestCase
 TestHistories.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=75, stateful_step_count=40,
+    derandomize=True, database=None, deadline=None, max_examples=300, stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip
