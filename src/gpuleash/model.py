@@ -622,6 +622,7 @@ class Turn(Frozen):
     owned: tuple[Decision, ...]  # The leftovers that this sweep has the lock for.
     planned: tuple[Signal, ...]  # One for each leftover that is enforced, whichever sweep has its lock.
     due: tuple[Signal, ...]  # Those that this sweep is about to send.
+    put_off: bool = False  # Getting ready took so long that they wait for the next turn.
     sent: tuple[Signal, ...] = ()
     notices: tuple[str, ...] = ()  # What MPS said.
     awaited: tuple[Signal, ...] = ()  # Of `planned`, those whose leftovers may yet go.

@@ -7,6 +7,7 @@ import pytest
 
 from cluster.scenes import act, step, sweep_every_way, wait_sweeps
 from lab import cache
+from lab.node import MINORS
 from lab.product import CHECKOUT, Product, call
 from lab.waiting import until
 
@@ -124,7 +125,7 @@ def test_under_the_old_shim_too_a_dead_canary_proves_nothing(cluster, upgrade):
 def test_jobs_that_share_a_daemon_keep_it_until_the_last_has_ended(cluster, upgrade):
     first = cluster.submit(act("server", "detach(); listen('socket'); ready(); idle()") + "; await go")
     cluster.pid("server")
-    order = act("user", """call('socket', "start('work', 'gpu(1); ready(); idle()')")""")
+    order = act("user", f"""call('socket', "start('work', 'gpu({MINORS[1]}); ready(); idle()')")""")
     second = cluster.submit(f"{order}; sleep 900")
     cluster.pid("work")
     upgrade(cluster)

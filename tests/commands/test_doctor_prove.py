@@ -39,7 +39,7 @@ def stand_in(cluster, script, body):
 
 @pytest.mark.parametrize("user", ["root", "ana"])
 def test_a_sound_installation_is_proved_beside_a_job_that_has_every_gpu(cluster, user):
-    cluster.submit("hold live --attached --gpu 0,1,2,3,nvidiactl", user, "--gres=gpu:4")
+    cluster.submit("hold live --attached --gpu 0,1,2,3,4,5,6,7", user, "--gres=gpu:8")
     cluster.pid("live")
     callers = {"GPULEASH": "job", "SBATCH_WAIT": 1, "SLURM_JOB_ID": 1, "SCANCEL_USER": "ben"}
     assert is_proved(prove(cluster, user, "gpuleash doctor", **callers))

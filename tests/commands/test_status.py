@@ -27,13 +27,13 @@ def on_a_terminal(node, script, **env):
 @pytest.fixture
 def leaking(boot):
     """Job 1's rank is dead, and its 126 workers hold GPUs 0 and 1. Ben's job 2 runs on GPU 2."""
-    cluster = boot("Mode=audit", prepare=nvml.add_nvml)
+    cluster = boot("Mode=audit")
     cluster.ok("srun --gres=gpu:2 hold rank --workers 126 --gpu 0,1")
     cluster.wait_gone()
     cluster.kill(cluster.pid("rank"))
     cluster.wait_dead(cluster.pid("rank"))
     cluster.submit("hold live --attached --gpu 2", "ben")
-    nvml.steer(cluster, blames0=cluster.pid("rank"), blames2=cluster.pid("live"))
+    cluster.pid("live")
     return cluster
 
 
@@ -101,9 +101,10 @@ def test_a_user_who_may_not_read_the_settings_still_gets_a_status(node):
 
 
 def test_it_works_with_no_slurm_and_no_nvml(node):
-    node.ok("hold plain --gpu 3; hold control --gpu nvidiactl; hold amd --gpu kfd; hold idle --gpu none")
+    nvml.remove_nvml(node)
+    node.ok("hold plain --bare --gpu 3; hold control --gpu nvidiactl; hold amd --gpu kfd; hold idle --gpu none")
     document = status(node)
-    assert [gpu["gpu"] for gpu in document["gpus"]] == [0, 1, 2, 3]
+    assert [gpu["gpu"] for gpu in document["gpus"]] == list(range(8))
     assert document["gpus"][3]["holders"][0].items() >= {"pid": node.pid("plain"), "verdict": "report"}.items()
     assert document["gpus"][3]["used_mib"] is None and "not installed" in document["nvml_problem"]
     assert document["other_holders"][0]["pids"] == [node.pid("control"), node.pid("amd")]
@@ -112,12 +113,13 @@ def test_it_works_with_no_slurm_and_no_nvml(node):
 
 
 def test_a_node_with_no_gpu_says_so(node):
+    nvml.remove_nvml(node)
     assert "has no /dev/nvidia0" in node.ok("rm /dev/nvidia* /dev/kfd; gpuleash status", "root")
 
 
 def test_memory_that_only_a_daemon_could_hold_is_pointed_out(node):
     nvml.add_nvml(node, stuck1=3000, held1=0, memory_error2=15)
-    node.ok("hold persistenced --gpu 1", "gpud")
+    node.ok("hold persistenced --bare --gpu 1", "gpud")
     shown = node.ok("gpuleash status", "root")
     assert len(re.findall(r"30\d\d MiB are in use, and no job or user", shown)) == 1
     assert re.search("GPU 2: .*fallen off the bus", shown)

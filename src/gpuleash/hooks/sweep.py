@@ -10,6 +10,7 @@ from gpuleash.hooks import questions, table, tidy, wait
 from gpuleash.kill import activity, dead_ends, loop, owner, rule
 from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
 from gpuleash.node import deadline, records
+from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
 from gpuleash.report import health
 from gpuleash.report.describe import Entry
@@ -124,7 +125,7 @@ class Sweep(loop.Caller):
         if in_the_way or self._last_in_the_way == NEVER:
             self._last_in_the_way = snapshot.now
         slipping = hook.waits_for != table.NOTHING and _may_have_missed_one(snapshot, self._last_in_the_way)
-        must_wait = in_the_way or slipping or self._reporter.holds_up_the_caller(self._waited_for, turn)
+        must_wait = in_the_way or slipping or turn.put_off or self._reporter.holds_up_the_caller(self._waited_for, turn)
         if must_wait and snapshot.now < wait.latest_release(snapshot):
             return self._reporter.job_output.of_waiting(in_the_way, snapshot)
         self._reporter.at_release(bool(in_the_way), list(self._waited_for.values()), owner.running_jobs(snapshot), turn)
@@ -140,7 +141,7 @@ class Sweep(loop.Caller):
             self._last_awaited = turn.snapshot.now
         if awaited or not (self._caller.released or self._is_a_command):
             return True
-        if self._reporter.is_busy(turn) or _awaits_a_dead_end(turn):
+        if self._reporter.is_busy(turn) or _awaits_a_dead_end(turn) or _is_still_reading(turn):
             return True
         return _may_have_missed_one(turn.snapshot, self._last_awaited)
 
@@ -184,6 +185,7 @@ class Sweep(loop.Caller):
         if hook.resumes:
             self._reporter.of_health(first, last, owner.running_jobs(first.snapshot), walk.denied)
             self._resume(snapshot)
+            self.full.find_gpu_order()  # A clean Prolog needs it, and cannot afford to find out.
         self.full.nvml.close()
         self.log.publish()
         self._tidy(last)
@@ -216,7 +218,8 @@ def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
     if hook.watches_ranks:  # NVML may show that the worker has a context of its own.
         return decision.is_dead_ranks_worker
     is_a_users = decision.job is not None or snapshot.is_a_person(decision.process.uid)
-    return is_a_users and (hook.closes_step or hook.resumes or (hook.precedes_work and bool(snapshot.callers_indexes)))
+    is_named = hook.closes_step or hook.waits_for == table.EVERYTHING  # To its user, with its GPUs.
+    return is_a_users and (is_named or (hook.precedes_work and bool(snapshot.callers_indexes)))
 
 
 def _jobs_to_keep_watching(turn: Turn) -> set[int | None]:
@@ -227,6 +230,13 @@ def _jobs_to_keep_watching(turn: Turn) -> set[int | None]:
 
 def _may_have_missed_one(snapshot: Snapshot, last_found_at: float) -> bool:
     return not snapshot.settled and snapshot.now <= last_found_at + UNSETTLED_SECONDS
+
+
+def _is_still_reading(turn: Turn) -> bool:
+    """Whether a process of the hook's job has so many fds that reading them takes several scans."""
+    hook = turn.snapshot.hook
+    large = (each for each in turn.decisions if each.process.unseen == TOO_LARGE and each.job == hook.job)
+    return any(turn.snapshot.now < hook.time + each.settings.kill_wait_seconds + SPARE_SECONDS for each in large)
 
 
 def _awaits_a_dead_end(turn: Turn) -> bool:

@@ -47,11 +47,14 @@ def resume(snapshot: Snapshot, controller: Controller, record: Record) -> None:
         return
     try:
         state = controller.node(node)
-        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX) or _still_holds(state.reason, snapshot):
+        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX):
+            return records.remove(records.drain_path(node))
+        if _still_holds(state.reason, snapshot):
             return
         if _was_drained_again(node, state):
             return record("notice", f"{node} is left drained: something else, such as NHC, has since drained it too")
         controller.undrain(node)
+        records.remove(records.drain_path(node))
         record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
     except ControllerError as error:
         record("notice", f"cannot tell whether {node} has a drain to lift: {error}")

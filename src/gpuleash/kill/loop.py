@@ -166,7 +166,7 @@ class Loop:
             self._caller.announce(due, turn)
         sent = self._sender.send_all(due, snapshot)
         notices, self._sender.notices = self._sender.notices, []
-        return turn.but(sent=tuple(sent), notices=tuple(notices))
+        return turn.but(put_off=self._was_stale, sent=tuple(sent), notices=tuple(notices))
 
     def _with_outlook(self, turn: Turn) -> Turn:
         now = turn.snapshot.now

@@ -10,6 +10,7 @@ from gpuleash.model import (
     NO_EVIDENCE,
     TERM,
     TERM_ABOVE,
+    Job,
     JobAnswer,
     JobRun,
     Note,
@@ -104,9 +105,18 @@ def _may_be_hidden(orphan: Process, job: int, snapshot: Snapshot) -> bool:
 def _began_before_the_end(run: JobRun, snapshot: Snapshot) -> bool:
     """Whether a process that began at `run.during` did so before the job's end, if it has one yet."""
     record, answer = snapshot.records.job(run.job, run.node), snapshot.answers.get(run.job)
-    if answer is None or not answer.over or (record and run.during <= (record.ended or 0)):
+    if answer is None or (record and run.during <= (record.ended or 0)):
         return True
+    if not answer.over:
+        return not _latest_run_had_its_epilog(record, answer)
     return run.during <= _latest_possible_end(answer, bool(record and record.awaits_epilog), snapshot)
+
+
+def _latest_run_had_its_epilog(record: Job | None, answer: JobAnswer) -> bool:
+    """The controller calls a job COMPLETING until its Epilog has returned on every node."""
+    if record is None or record.ended is None or record.awaits_epilog:
+        return False
+    return answer.started is not None and answer.started < record.ended
 
 
 def _latest_possible_end(answer: JobAnswer, epilog_was_lost: bool, snapshot: Snapshot) -> float:

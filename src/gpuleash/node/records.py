@@ -235,12 +235,16 @@ def write_node(first_hook: float, node: str, slurm_conf: str, gres: bool) -> Non
     write_fields(f"{ROOT}/node", space=proc.space(), **fields)
 
 
+def drain_path(node: str) -> str:
+    return f"{ROOT}/drains/{node}"
+
+
 def write_drain(node: str, reason_time: int | None) -> None:
     """The time that the controller has put on gpuleash's drain."""
     try:
-        write_fields(f"{ROOT}/drains/{node}", reason_time=reason_time)
+        write_fields(drain_path(node), reason_time=reason_time)
     except OSError:
-        remove(f"{ROOT}/drains/{node}")
+        remove(drain_path(node))
 
 
 def read_drain(node: str) -> int | None:

@@ -2,8 +2,11 @@
 
 import fcntl
 import os
-import threading
+import sys
 import time
+
+sys.path.append(os.path.expanduser("~/../bin"))
+import cuda_rank
 
 
 def open_gpu(number=0):
@@ -18,17 +21,14 @@ def open_gpu(number=0):
             if time.monotonic() > deadline:
                 raise MemoryError(f"GPU {number} is out of memory") from None
             time.sleep(0.05)
-    fcntl.flock(fd, fcntl.LOCK_SH)
+    cuda_rank.take_memory(fd)
     show_context()
 
 
 def show_context():
     """A fork inherits the nvidia-uvm fd, and not CUDA's thread."""
-    os.open("/dev/nvidia-uvm", os.O_RDWR)
-    thread = threading.Thread(target=threading.Event().wait, daemon=True)
-    thread.start()
-    with open(f"/proc/self/task/{thread.native_id}/comm", "w") as name:
-        name.write("cuda-EvtHandlr")
+    cuda_rank.open_all()
+    cuda_rank.start_polling()
 
 
 def publish(path, text):

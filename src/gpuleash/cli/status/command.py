@@ -186,7 +186,8 @@ def _notes(document: Document) -> Iterator[str]:
     if leftovers:
         advice = "`gpuleash reap` ends them."
         if all(group["mode"] != "enforce" for group in leftovers):
-            advice = f"With Mode={leftovers[0]['mode']} in {settings_file.path()}, only --force ends them."
+            mode = f"Mode={leftovers[0]['mode']} in {settings_file.path()}"
+            advice = f"With {mode}, nothing ends them but `gpuleash reap --force`."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
         yield f"Mode={document['mode']} in {settings_file.path()}, so nothing is ended."
