@@ -1,7 +1,7 @@
 """What closing the GPU in forks costs a fork, and the start of a Python.
 
-All of the cost is in the child, which waits for nothing. So the figures are its CPU time, which other work blurs less
-than it does the clock.
+Nothing here waits, so the figures are CPU time, which other work blurs less than it does the clock. A fork's is the
+parent's and the child's together.
 """
 
 from __future__ import annotations
@@ -16,10 +16,14 @@ from lab.product import Product
 PYTHON = "/usr/bin/python3"
 # Each prints a median, in seconds. The rank has 100 fds, and 20 of them are the GPU's.
 FORKS = """
-import os, statistics
+import os, statistics, time
 for path in ["/dev/nvidia-uvm", *["/dev/nvidia0"] * 19, *["/etc/passwd"] * 77]:
     os.open(path, os.O_RDONLY)
-print(statistics.median(sum(os.wait4(os.fork() or os._exit(0), 0)[2][:2]) for _ in range(50)))
+def fork():
+    began = time.process_time()
+    child = os.wait4(os.fork() or os._exit(0), 0)[2]
+    return time.process_time() - began + child.ru_utime + child.ru_stime
+print(statistics.median(fork() for _ in range(50)))
 """
 STARTS = """
 import os, statistics, sys

@@ -11,4 +11,9 @@ import places  # noqa: F401  (it says where the dependencies and Slurm's command
 
 from gpuleash.hooks import entry
 
-os._exit(entry.main("epilog", sys.argv[1:]))
+if entry.is_slurms_call(sys.argv[1:]):
+    os._exit(entry.main("epilog"))
+
+from gpuleash.cli import scripts
+
+os._exit(scripts.main("epilog", sys.argv[1:]))

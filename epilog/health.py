@@ -7,6 +7,6 @@ sys.path.insert(0, os.path.dirname(__file__))  # `gpuleash install` puts this be
 
 import places  # noqa: F401  (it says where the dependencies and Slurm's commands are)
 
-from gpuleash.hooks import entry
+from gpuleash.cli import scripts
 
-os._exit(entry.main("health", sys.argv[1:]))
+os._exit(scripts.main("health", sys.argv[1:]))

@@ -5,6 +5,7 @@ import pytest
 from lab.cluster import Cluster
 from lab.node import Node
 from lab.product import Product
+from lab.terminal import Terminal
 
 SLOWEST_FIRST = ("tests/packaging/", "tests/cluster/test_soak", "tests/faults/", "tests/cluster/", "tests/")
 
@@ -53,3 +54,11 @@ def boot(product):
 @pytest.fixture
 def cluster(boot):
     return boot()
+
+
+@pytest.fixture
+def terminal(node):
+    made = Terminal(node)
+    made.expect("$ ")
+    yield made
+    made.hang_up()

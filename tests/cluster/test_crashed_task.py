@@ -26,7 +26,7 @@ def test_its_gpu_holders_go_and_the_other_tasks_stay(cluster, end):
     cluster.wait_free(0)
     assert cluster.untouched("other")
     assert cluster.untouched("helper")
-    until(lambda: "gpuleash: ended 1 process that task 0 on node1 of step 1.0 left behind" in client.err, "the line")
+    until(lambda: "gpuleash: ending 1 process that task 0 on node1 of step 1.0 left behind" in client.err, "the line")
 
 
 @pytest.mark.parametrize(("end", "options"), [("exit 0", ""), ("exit 1", "--gpuleash=job")])

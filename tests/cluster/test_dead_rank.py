@@ -59,7 +59,7 @@ def test_the_workers_go_and_the_step_runs_on_whoever_asked(boot, settings, optio
     job = cluster.submit(f"{launch} sh -c '{rank()}; await end'", options=f"--gres=gpu:1 {options}", **env)
     workers = crash_and_see_freed(cluster)
     assert not cluster.pinned()
-    until(lambda: "ended 3 processes that a dead rank" in cluster.read(f"slurm-{job}.out"), "the user's line", SOON)
+    until(lambda: "ending 3 processes that a dead rank" in cluster.read(f"slurm-{job}.out"), "the user's line", SOON)
     cluster.write("end", "")
     cluster.wait_gone(job)
     assert cluster.job_state(job) == "COMPLETED"
@@ -276,7 +276,9 @@ def test_by_default_status_and_health_name_the_workers_and_an_engine_and_spare_t
         rows = json.loads(cluster.ok("gpuleash status --json", user))["gpus"][0]["holders"]
         why = {tuple(row["pids"]): row["why"] for row in rows if row["verdict"] == "spare"}
         assert set(why) == {tuple(workers), (engine,), (live,)} and len(set(why.values())) == 3
-        assert "reap --orphans" in why[tuple(workers)] and "reap --orphans" in why[engine,]
+        reap = {row["pid"]: row["reap"] for row in rows}
+        assert reap[engine] == f"gpuleash reap --orphans --pid {engine}" and reap[live] is None
+        assert reap[workers[0]] == "gpuleash reap --orphans " + " ".join(f"--pid {pid}" for pid in workers)
     cluster.ok("gpuleash health && gpuleash health", "root")
     assert sorted(verdict["pid"] for verdict in cluster.log("verdict")) == sorted([*workers, engine])
     assert all(map(cluster.alive, workers)) and cluster.untouched("engine") and cluster.untouched("live")

@@ -1,5 +1,7 @@
 """A holder that outlives SIGKILL. It is in a read that a FUSE server has taken and never answers."""
 
+import time
+
 import pytest
 
 from lab.node import GPUS
@@ -40,6 +42,17 @@ def test_the_epilog_drains_and_health_resumes_once_the_gpu_is_free(cluster):
     cluster.wait_state("idle")
     assert [len(cluster.log(event)) for event in ("survivor", "drain", "resume")] == [1, 1, 1]
     assert cluster.records() == []
+
+
+def test_a_drain_that_nhc_has_repeated_is_not_lifted(cluster):
+    """NHC keeps the reason that it finds, and sets it again. Slurm's times are whole seconds."""
+    get_stuck(cluster)
+    reason, drained_at = cluster.reason(), time.time()
+    until(lambda: time.time() > drained_at + 1, "the next second")
+    cluster.ok('scontrol update nodename=node1 state=drain reason="$REASON"', "root", REASON=reason)
+    come_loose(cluster)
+    health(cluster)
+    assert cluster.state() == "drained" and "such as NHC" in cluster.notices()
 
 
 def test_another_reason_is_neither_overwritten_nor_lifted(cluster):

@@ -51,6 +51,15 @@ def test_a_client_that_sigterm_would_kill_is_ended_through_its_daemon_first(clus
     assert [event["signal"] for event in cluster.log("signal")] == ["SIGTERM"]
 
 
+def test_a_client_is_left_alone_if_the_admin_sets_audit_while_its_daemon_is_asked(cluster):
+    brake = "get_client_list) echo Mode=audit >/etc/slurm/gpuleash.conf;"
+    cluster.write("/usr/local/sbin/nvidia-cuda-mps-control", CONTROL.replace("get_client_list)", brake), 0o755)
+    leak_a_client(cluster, "--exec /bin/sleep 900")
+    assert cluster.read("/etc/slurm/gpuleash.conf") == "Mode=audit\n"
+    assert cluster.pinned(0) and not cluster.exists("/tmp/asked") and not cluster.log("signal")
+    assert "gpuleash: ended" not in cluster.read("slurm-1.out")
+
+
 def test_a_daemon_that_hangs_does_not_save_the_client(cluster):
     cluster.write("/tmp/hangs", "")
     leak_a_client(cluster)

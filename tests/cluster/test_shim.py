@@ -101,7 +101,9 @@ def test_the_next_step_follows_a_settings_file_that_appears_changes_or_goes_in_a
         node.ok("rm /etc/slurm/gpuleash.conf; cp -r /etc/slurm /run/site", "root")
 
     cluster = boot(prepare=move_slurm_conf, slurmd="slurmd -f /run/site/slurm.conf")
-    cluster.ok(f"mkdir -p {cluster.prefix}/etc; mount -t tmpfs -o mode=755 lab {cluster.prefix}/etc", "root")
+    cluster.ok(
+        f"cp -a {cluster.prefix} /run/copy; mkdir /run/copy/etc; mount --bind /run/copy {cluster.prefix}", "root"
+    )
     job = cluster.allocate()  # Its steps have no Prolog or Epilog between them to read the settings.
     for change, enforces in [
         ("true", True),

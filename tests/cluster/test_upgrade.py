@@ -67,9 +67,10 @@ def upgrade(install):
 @pytest.mark.parametrize("releases", [(FIRST, SECOND, THIS), (SECOND, THIS), (THIS, SECOND)], ids=" to ".join)
 def test_running_jobs_keep_their_work_and_lose_their_leaks(boot_release, upgrade, releases):
     cluster = boot_release(releases[0])
+    opens = "" if releases[-1] == THIS else "--bare"  # Earlier releases spare a rank that has every GPU open.
     daemon = act("daemon", "detach(); ready(); until('later'); start('worker', 'gpu(1); ready(); idle()'); idle()")
     scripts = [
-        step("hold leak --workers 2; await end-step") + "; srun flock -xn /dev/nvidia0 true || exit",
+        step(f"hold leak --workers 2 {opens}; await end-step") + "; srun flock -xn /dev/nvidia0 true || exit",
         f"srun {daemon}; srun --gpuleash=job hold kept --gpu 1; hold scripts --gpu 1 --exec /bin/sleep 900",
     ]
     jobs = [cluster.submit(f"{script}; touch $SLURM_JOB_ID.done; await end-job") for script in scripts]

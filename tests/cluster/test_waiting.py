@@ -1,5 +1,7 @@
 """Only work that needs the memory which a leftover pins has to wait for it."""
 
+import re
+
 import pytest
 
 from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, lines_of_gpuleash, step, wait_sweeps, wait_verdict
@@ -88,7 +90,7 @@ def test_gpuleash_run_does_not_wait_out_a_forgotten_server(boot):
     cluster = boot(FOR_EVER)
     done = cluster.run(f'gpuleash run -- bash -c "$SERVER; exit 3"; echo $?; {BIND}', SERVER=SERVER)
     assert (done.code, done.out) == (0, "3")
-    assert len(lines_of_gpuleash(done.err)) == 1
+    assert lines_of_gpuleash(done.err)[-1].startswith("gpuleash: ended 1 process")
 
 
 @FLAGS
@@ -123,6 +125,20 @@ def test_a_batch_job_that_had_to_wait_says_so(boot):
     cluster.write("go", "")
     job = cluster.complete(f"flock -xn /dev/nvidia{SECOND_GPU} true", "ben")
     assert "gpuleash: wait" in cluster.read(f"slurm-{job}.out")
+
+
+def test_the_wait_that_is_told_is_the_prologs_and_the_steps_together(boot):
+    cluster = boot(FOR_EVER, {"PrologFlags": "Serial"})  # The Prolog then waits for 2 s, and the step for the rest.
+    leak = act("leak", f"detach(); gpu({SECOND_GPU}); ready(); write(unless='go')")
+    cluster.submit(f"srun {leak}; sleep 900")
+    wait_verdict(cluster, "leak")
+    job = cluster.submit("true", "ben")
+    until(lambda: "gpuleash: waiting for" in cluster.read(f"slurm-{job}.out"), "the step to wait")
+    cluster.write("go", "")
+    cluster.wait_gone(job)
+    prolog, step = (event["seconds"] for event in cluster.log("waited") if event["job"] == job)
+    told = re.search(r"waited (\d+) s", cluster.read(f"slurm-{job}.out"))
+    assert int(told[1]) == pytest.approx(prolog + step, abs=0.6)
 
 
 def test_under_serial_the_next_job_still_finds_the_gpu_free(boot):

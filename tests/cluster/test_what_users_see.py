@@ -8,7 +8,7 @@ def test_one_line_says_what_was_ended_why_and_how_to_keep_it(boot):
     assert (done.code, done.out) == (0, "")
     (line,) = done.err.splitlines()
     assert "6 processes that step 1.0 left behind (GPU 0, 3)" in line
-    assert line.endswith("To keep them until the job ends, use --gpuleash=job.")
+    assert line.endswith("To keep them until the job ends, set GPULEASH=job.")
 
 
 def test_the_line_comes_before_the_step_ends_even_if_the_leftover_is_still_working(boot):

@@ -97,7 +97,7 @@ def test_after_an_audit_it_says_what_enforce_would_have_ended_once(boot):
     cluster.run_empty_job()
     cluster.ok("gpuleash health", "root")
     total = report(cluster, "--since 1h")["total"]
-    assert (total["would_end"], total["ended"], total["would_reclaim_mib"]) == (5, 0, None)
+    assert (total["would_end"], total["ended"], total["would_reclaim_mib"]) == (5, 0, 4104)
     assert "Mode=enforce would have ended 5 processes in 1 leak." in cluster.ok("gpuleash report", "root")
 
 

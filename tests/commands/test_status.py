@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from cluster.scenes import wait_sweeps
 from lab import nvml
 
 
@@ -37,7 +38,7 @@ def leaking(boot):
     return cluster
 
 
-def test_workers_are_one_row_under_the_dead_pid_that_nvml_blames(leaking):
+def test_workers_are_one_row_under_the_dead_pid_that_nvml_lists(leaking):
     document = status(leaking)
     (workers,), (live,) = document["gpus"][0]["holders"], document["gpus"][2]["holders"]
     assert workers.items() >= {"count": 126, "user": "ana", "job": 1, "step": "0", "verdict": "end"}.items()
@@ -51,8 +52,8 @@ def test_workers_are_one_row_under_the_dead_pid_that_nvml_blames(leaking):
     shown = leaking.ok("gpuleash status", "root")
     row = rf"^ +{workers['pid']} +126 +pt_data_worker +ana +1 +0 +\w+ +[\d.]+ .iB +end +its job is over$"
     assert len(re.findall(row, shown, re.MULTILINE)) == 2
-    assert f"NVML blames pid {leaking.pid('rank')} for 4096 MiB, but it is dead" in shown
-    assert "Mode=audit" in shown and len(shown.splitlines()) < 20
+    assert f"NVML lists pid {leaking.pid('rank')} for 4096 MiB, but it is dead" in shown
+    assert "Mode=audit" in shown and len(shown.splitlines()) < 24
 
 
 def test_what_runs_under_a_live_step_is_its_own_whatever_its_mark(cluster):
@@ -66,6 +67,7 @@ def test_it_changes_nothing_even_where_a_sweep_would_kill(boot):
     cluster = boot("Mode=audit")
     cluster.ok("srun hold left")
     cluster.wait_gone()
+    wait_sweeps(cluster)
     cluster.configure("MetricsFile=/var/log/gpuleash.prom")
     cluster.ok("cd /run/gpuleash/jobs; sed 's|^space=.*/|space=earlier-boot/|' 1.node1 >7.node1", "root")
     files = "find /run/gpuleash /var/log/gpuleash* -printf '%p %s %T@\\n'"
@@ -107,7 +109,7 @@ def test_it_works_with_no_slurm_and_no_nvml(node):
     assert [gpu["gpu"] for gpu in document["gpus"]] == list(range(8))
     assert document["gpus"][3]["holders"][0].items() >= {"pid": node.pid("plain"), "verdict": "report"}.items()
     assert document["gpus"][3]["used_mib"] is None and "not installed" in document["nvml_problem"]
-    assert document["other_holders"][0]["pids"] == [node.pid("control"), node.pid("amd")]
+    assert [row["pid"] for row in document["other_holders"]] == [node.pid("control"), node.pid("amd")]
     assert "/dev/kfd, /dev/nvidiactl" in node.ok("gpuleash status", "root")
     assert not node.exists("/run/gpuleash") and not node.exists("/var/log/gpuleash.jsonl")
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.scenes import act, wait_sweeps
 from lab.node import IMPORT_CUDA_RANK
 
 DEFAULT = "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw sys_chroot mknod"
@@ -36,3 +37,14 @@ def test_what_cannot_be_read_is_said_and_its_mark_ends_it_with_its_job(cluster):
     cluster.write("go", "")
     cluster.wait_gone(job)
     assert not cluster.pinned(1)
+
+
+@pytest.mark.parametrize("hides", ["pass", "import ctypes; ctypes.CDLL(None).prctl(4, 0)"], ids=["plain", "undumpable"])
+def test_a_server_stays_for_a_client_whose_fds_root_may_not_read(cluster, hides):
+    first = cluster.submit(act("server", "detach(); gpu(); listen('socket'); ready(); idle()") + "; await go")
+    cluster.submit(act("client", f"until('server.pid'); call('socket'); {hides}; ready(); idle()"))
+    cluster.pid("client")
+    cluster.write("go", "")
+    cluster.wait_gone(first)
+    wait_sweeps(cluster)
+    assert cluster.untouched("server")

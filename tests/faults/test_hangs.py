@@ -38,8 +38,8 @@ def test_a_wedged_leftover_is_ended_with_the_rest(cluster, gpu):
     wedge(cluster, "wedged")
     cluster.write("go", "")
     cluster.wait_gone(job)
-    assert cluster.exists("/run/stalled")
-    assert not cluster.alive(cluster.pid("wedged")) and not cluster.pinned(0)
+    assert cluster.exists("/run/stalled") and not cluster.pinned(0) and not cluster.pinned(1)
+    cluster.wait_dead(cluster.pid("wedged"))
 
 
 def test_an_fd_into_a_dead_mount_is_never_followed(cluster):

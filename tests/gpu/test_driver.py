@@ -30,7 +30,7 @@ def wake_ups_and_cpu_seconds(node, pid):
 
 
 def test_gpu_check_passes(gpu, findings):
-    """Its output has the driver's version, the flags of a fork's fds and mappings, and whom NVML blames."""
+    """Its output has the driver's version, the flags of a fork's fds and mappings, and whom NVML lists."""
     done = gpu.node.start("gpuleash gpu-check").wait(600)
     findings["gpuleash gpu-check"] = f"\n{done.out}\n"
     assert done.code == 0 and done.out.splitlines()[-1].startswith("passed"), done.out + done.err

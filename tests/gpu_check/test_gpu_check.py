@@ -44,15 +44,15 @@ def test_a_leak_is_shown_found_ended_and_confirmed(machine):
     done = check(machine)
     assert verdict(done) == (0, "passed"), done.out
     rank, *workers = re.search(r"pid (\d+), .* pids (\d+), (\d+), (\d+)", section(done, "Leak")).groups()
-    assert section(done, "Before") == "8 MiB in use NVML blames nobody"
-    assert section(done, "Rank alive") == f"1332 MiB in use NVML blames pid {rank} (the rank, running) for 1324 MiB"
-    assert section(done, "Rank killed") == f"1332 MiB in use NVML blames pid {rank} (the rank, dead) for 1324 MiB"
+    assert section(done, "Before") == "8 MiB in use NVML lists nobody"
+    assert section(done, "Rank alive") == f"1332 MiB in use NVML lists pid {rank} (the rank, running) for 1324 MiB"
+    assert section(done, "Rank killed") == f"1332 MiB in use NVML lists pid {rank} (the rank, dead) for 1324 MiB"
     found = " ".join(f"pid {pid} holding nvidia-uvm, nvidia0, nvidiactl" for pid in workers)
     assert section(done, "gpuleash finds") == found
-    assert section(done, "Released").endswith("after SIGTERM 8 MiB in use NVML blames nobody")
+    assert section(done, "Released").endswith("after SIGTERM 8 MiB in use NVML lists nobody")
     # A sweep gives NVML only a moment to start.
     slow = "GPU memory is unknown: NVML did not answer in time"
-    assert section(done, "A sweep would log") in ("1324 MiB reclaimed, released", slow)
+    assert section(done, "The log would say") in ("1324 MiB reclaimed, released", slow)
     assert re.fullmatch(r"works .* 1324 MiB came back .* its 3 workers lived on", section(done, "Closing in forks"))
     assert not machine.pinned()
 
@@ -96,7 +96,7 @@ def test_rank_is_safe_with_either_sign_of_a_context(machine, sign):
         ({}, {"SIGNS": "none"}, "NOT SAFE", "a process with a context shows it"),
         ({"opens_uvm": 1}, {}, "NOT SAFE", "NVML alone opens no nvidia-uvm"),
         ({}, {"SIGNS": "inherited-mapping"}, "would end nothing", "a worker shows no context"),
-        ({}, {"BLAME_FORKS": 1}, "would end nothing", "NVML blames no worker"),
+        ({}, {"BLAME_FORKS": 1}, "would end nothing", "NVML lists no worker"),
     ],
 )
 def test_a_sign_that_the_driver_does_not_show_is_named_with_what_it_means_for_rank(

@@ -1,6 +1,6 @@
 """The library is light enough to import into any training script."""
 
-SWEEP = {f"gpuleash.{name}" for name in ("scan", "report", "hooks.entry", "cli")}
+SWEEP = {f"gpuleash.{name}" for name in ("scan.full", "report", "hooks.entry", "cli")}
 HEAVY = {"torch", "numpy", "psutil", "pynvml", "pyslurm", "rich"}
 
 

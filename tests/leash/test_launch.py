@@ -31,7 +31,7 @@ def test_a_tree_whose_shutdown_hangs_is_gone_when_the_block_is_left(node, progra
     """
     done = node.run(program(holder))
     assert done.out == f"{raised} True True -9"
-    assert done.err.startswith("gpuleash: ended sh and 3 processes that it started (GPU 0)")
+    assert done.err.startswith("gpuleash: ended sh and 3 processes that it started (all GPUs open)")
     assert node.signals("rank") == ["TERM"]
     assert node.run("pgrep -u ana", "root").out == ""
 

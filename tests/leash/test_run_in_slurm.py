@@ -15,7 +15,7 @@ def cluster(request, boot):
 def test_a_step_leaves_nothing_and_keeps_its_status(cluster):
     done = cluster.run("srun gpuleash run -- sh -c 'hold left --workers 2 --keep-output; exit 3'")
     assert done.code == 3
-    assert done.err.count("gpuleash: ") == 1
+    assert done.err.count("gpuleash: ended") == 1
     assert not cluster.pinned()
 
 

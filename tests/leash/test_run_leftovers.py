@@ -37,7 +37,7 @@ def test_one_line_says_what_was_ended(node):
         r"""gpuleash run --grace 2 -- bash -c "hold a --gpu 0,3 --workers 2 --stubborn --comm $'x\n\e[2J'" """
     )
     assert done.err == (
-        r"gpuleash: ended 3 processes that bash left behind (GPU 0, 3): pt_data_worker x2, x\n\x1b[2J."
+        r"gpuleash: ended 3 processes that bash left behind (all GPUs open): pt_data_worker x2, x\n\x1b[2J."
         " 1 needed SIGKILL."
     )
 

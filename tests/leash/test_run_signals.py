@@ -91,7 +91,7 @@ def test_a_command_whose_shutdown_hangs_is_killed_after_the_grace(node, name):
     running = node.start(f"{RUN} --grace 1 -- hold command --attached --stubborn --workers 2")
     node.pid("command")
     node.kill(node.pid("run"), name)
-    assert "ended hold and 2 processes that it started (GPU 0)" in running.wait().err
+    assert "ended hold and 2 processes that it started (all GPUs open)" in running.wait().err
     assert node.signals("command") == list(dict.fromkeys([name, "TERM"]))
     assert not node.pinned()
 

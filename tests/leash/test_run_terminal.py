@@ -80,7 +80,7 @@ def test_a_shell_can_be_the_command(node, terminal):
     terminal.expect("inner> ")
     assert node.untouched("left")
     terminal.type("exit\n")
-    terminal.expect("gpuleash: ended 1 process that bash left behind (GPU 0)")
+    terminal.expect("gpuleash: ended 1 process that bash left behind (all GPUs open)")
 
 
 def test_closing_the_terminal_ends_the_tree(node, terminal):

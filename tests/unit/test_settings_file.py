@@ -197,7 +197,7 @@ def test_a_job_submitted_to_several_partitions_gets_the_gentlest_of_those():
 def test_settings_are_equal_only_if_every_partition_is():
     assert settings.parse(b"PartitionName=a Mode=off") == settings.parse(b"partitionname = a  mode = OFF")
     assert settings.parse(b"PartitionName=a Mode=off") != settings.parse(b"PartitionName=a Mode=audit")
-    assert len({settings.Settings(), settings.Settings(mode="enforce"), settings.Settings(drain=False)}) == 2
+    assert settings.Settings() == settings.Settings(mode="enforce") != settings.Settings(drain=False)
 
 
 def test_an_unset_grace_is_slurms_and_at_least_30(tmp_path):
@@ -225,7 +225,7 @@ def test_a_nodes_line_holds_only_on_its_nodes(hostlist, inside, outside):
 
 def test_the_later_of_two_lines_for_a_node_holds():
     text = b"NodeName=n[1-9] Mode=audit Scope=gpu\nNodeName=n5 Mode=enforce"
-    assert settings.parse(text, node="n5") == settings.Settings(scope="gpu")
+    assert settings.parse(text, node="n5").but(hostlists=()) == settings.Settings(scope="gpu")
 
 
 def test_the_nodes_name_is_slurms_or_else_the_hosts(monkeypatch):

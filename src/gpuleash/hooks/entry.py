@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 DONE_FD = 3  # The shim waits for it to close.
 
 
-def main(script: str, arguments: list[str]) -> int:
-    context = os.environ.get("SLURM_SCRIPT_CONTEXT")
-    if script not in table.OF_SCRIPT or not context or os.geteuid() != 0 or "--dry-run" in arguments:
-        from gpuleash.cli import scripts
+def is_slurms_call(arguments: list[str]) -> bool:
+    """Whether slurmd or the shim is running the script. When a person does, that proves nothing of any job."""
+    return bool(os.environ.get("SLURM_SCRIPT_CONTEXT")) and os.geteuid() == 0 and "--dry-run" not in arguments
 
-        return scripts.main(script, arguments)
+
+def main(script: str) -> int:
+    context = os.environ["SLURM_SCRIPT_CONTEXT"]
     if not (hook := table.OF_SCRIPT[script].get(context)):
         _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
@@ -148,7 +149,7 @@ def _write(write: Callable[..., None], *arguments: object) -> None:
     try:
         write(*arguments)
     except OSError as error:
-        _complain(f"cannot write under {records.ROOT}, so new steps may get no mark: {error}")
+        _complain(f"cannot write under {records.ROOT}, so new steps may not be tracked: {error}")
 
 
 def _complain(message: str) -> None:

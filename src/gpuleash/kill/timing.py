@@ -25,6 +25,7 @@ from gpuleash.model import (
     TERM_ABOVE,
     Decision,
     Frozen,
+    Key,
     Process,
     Signal,
     Snapshot,
@@ -49,6 +50,7 @@ class Timing:
 
     def __init__(self) -> None:
         self._holders_seen: dict[int | None, float] = {}  # By job.
+        self._in_a_family_that_worked: set[Key] = set()  # The member that did the work may have exited since.
         self._overdue_since: dict[tuple[int, float], float] = {}  # By owner and end of grace: the first scan after it.
 
     def plan(self, decisions: list[Decision], snapshot: Snapshot) -> list[Signal]:
@@ -58,7 +60,7 @@ class Timing:
             return []
         for leftover in leftovers.values():
             self._remember(leftover, snapshot)
-        families, given = _families(decisions, snapshot), _users_of_gpus(snapshot)
+        families, given = self._families(decisions, snapshot), _users_of_gpus(snapshot)
         sigterms = filter(None, (snapshot.note(each.process, TERM) for each in leftovers.values()))
         last_sigterm = max((note.time for note in sigterms), default=LONG_AGO)
         return [
@@ -66,6 +68,20 @@ class Timing:
             or self._sigterm(each, families[pid], leftovers, given, snapshot)
             for pid, each in leftovers.items()
         ]
+
+    def _families(self, decisions: list[Decision], snapshot: Snapshot) -> dict[int, Family]:
+        """By pid, what its family's clock says."""
+        inherited, found = family.inherited_sockets(snapshot), dict[int, Family]()
+        for members in _grouped(decisions):
+            keys = {each.process.key for each in members}
+            has_worked = any(activity.has_worked(each.process, snapshot) for each in members)
+            if has_worked or not keys.isdisjoint(self._in_a_family_that_worked):
+                self._in_a_family_that_worked |= keys
+                clock = Family(finished_at=NEVER)
+            else:
+                clock = _judge(members, inherited, snapshot)
+            found.update({each.process.pid: clock for each in members})
+        return found
 
     def _remember(self, leftover: Decision, snapshot: Snapshot) -> None:
         if leftover.devices and not snapshot.note(leftover.process, KILL):
@@ -158,24 +174,23 @@ def _opened_its_gpu_at(process: Process, snapshot: Snapshot) -> float:
     return max(activity.of(process, snapshot).opened_gpu_at, LONG_AGO if inherited else process.started)
 
 
-def _families(decisions: list[Decision], snapshot: Snapshot) -> dict[int, Family]:
-    """By pid. A family is of one job. What that job still keeps can be part of it, and a running task cannot."""
+def _grouped(decisions: list[Decision]) -> list[list[Decision]]:
+    """The families. Each is of one job. What that job still keeps can be part of one, and a running task cannot."""
     by_job: dict[int | None, dict[int, Decision]] = {}
     for each in decisions:
         if each.action == END or each.evidence not in (EXEMPT, DESCENT):
             by_job.setdefault(each.job, {})[each.process.pid] = each
-    inherited, found = family.inherited_sockets(snapshot), dict[int, Family]()
-    for members in by_job.values():
-        for group in family.families([each.process for each in members.values()]):
-            pids = [process.pid for process in group]
-            found.update(dict.fromkeys(pids, _judge([members[pid] for pid in pids], inherited, snapshot)))
-    return found
+    return [
+        [members[process.pid] for process in group]
+        for members in by_job.values()
+        for group in family.families([each.process for each in members.values()])
+    ]
 
 
 def _judge(members: list[Decision], inherited: set[int], snapshot: Snapshot) -> Family:
-    """When the family is finished: the last three rows of the table."""
+    """When a family that has done no work is finished."""
     processes = [each.process for each in members]
-    if any(_keeps_its_grace(each, snapshot) for each in members):
+    if any(each.may_have_had_request or each.sigterm_at is not None for each in members):
         return Family(finished_at=NEVER)
     if family.has_a_connection(processes, inherited, snapshot):
         return Family(finished_at=NEVER)
@@ -183,11 +198,6 @@ def _judge(members: list[Decision], inherited: set[int], snapshot: Snapshot) -> 
         only_polls_since = max(activity.of(each, snapshot).only_polls_since for each in processes)
         return Family(finished_at=only_polls_since + SERVER_SECONDS, is_forgotten_server=True)
     return Family(finished_at=_idle_for_long_enough_at(processes, snapshot))
-
-
-def _keeps_its_grace(member: Decision, snapshot: Snapshot) -> bool:
-    had_a_request = member.may_have_had_request or member.sigterm_at is not None
-    return had_a_request or activity.has_worked(member.process, snapshot)
 
 
 def _only_listens(members: list[Decision], snapshot: Snapshot) -> bool:

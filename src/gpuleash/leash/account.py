@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from gpuleash.model import IN_USE_REASONS, KILL, TERM, Decision, Key, Turn
+from gpuleash.model import IN_USE_REASONS, KILL, TERM, Decision, Key, Turn, gpu_numbers
 from gpuleash.node.gpus import label
 from gpuleash.text import decode, printable, processes
 
@@ -80,6 +81,8 @@ class Account:
 
     def _gpus(self, keys: Collection[Key]) -> str:
         devices = {device for key in keys for device in self._devices.get(key, ())} - MAYBE_A_GPU
+        if len(gpu_numbers(devices)) == len(gpu_numbers(os.listdir("/dev"))) > 1:  # As any rank has, whichever it uses.
+            return " (all GPUs open)"
         return f" ({label(devices)})" if devices else ""
 
 

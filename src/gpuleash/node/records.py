@@ -155,7 +155,9 @@ def load(only_job: int | None = None) -> Records:
     try:
         room = os.statvfs(ROOT)
         if (room.f_blocks and not room.f_bfree) or (room.f_files and not room.f_ffree) or room.f_flag & os.ST_RDONLY:
-            loading.problems.append(f"cannot write under {ROOT}, so new steps get no mark: it is full or read-only")
+            loading.problems.append(
+                f"cannot write under {ROOT}, so new steps cannot be tracked: it is full or read-only"
+            )
     except OSError:
         pass
     for kind in ("steps", "jobs"):

@@ -23,7 +23,7 @@ class Events:
 
     def __init__(self, history: History, log: Log, keep: bool) -> None:
         self._history, self._log, self._keep = history, log, keep
-        self._noted: set[tuple[Key, str, bool]] = set()
+        self._noted: set[tuple[Key, str, bool, bool]] = set()
         self._pending: list[tuple[Decision, bool]] = []
         self.entries: dict[Key, Entry] = {}
 
@@ -33,9 +33,10 @@ class Events:
             worth_saying = decision.process.devices or decision.action in (END, CANNOT_SEE)
             if not worth_saying or decision.reason in ("system", "step-live"):
                 continue
-            if {(key, decision.reason, fresh), (key, decision.reason, True)} & self._noted:
+            what = key, decision.reason, decision.enforced
+            if {(*what, fresh), (*what, True)} & self._noted:
                 continue
-            self._noted.add((key, decision.reason, fresh))
+            self._noted.add((*what, fresh))
             if len(self._noted) > MOST_DECISIONS:
                 self._log.notice(f"only the first {MOST_DECISIONS} decisions of this clean-up are logged")
             elif decision.action != END:

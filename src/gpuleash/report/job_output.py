@@ -57,7 +57,7 @@ class JobOutput:
             self._note_groups(leftover)
         if self._has_stderr and not (self._hook.closes_step or self._hook.precedes_work):
             for group in _grouped(self._yet_to_be(TOLD, leftovers)):
-                line = _line("ending {what}.", group)
+                line = _line("ending {what}.", group, turn.snapshot)
                 if not say_on_stderr(line):
                     self._untold.update({each.process.key: each for each in group})
 
@@ -177,7 +177,7 @@ class JobOutput:
                 self._groups[decision.process.uid] = proc.groups(decision.process.pid)
 
     def _say(self, pattern: str, group: list[Decision], snapshot: Snapshot) -> None:
-        first, line = group[0], _line(pattern, group)
+        first, line = group[0], _line(pattern, group, snapshot)
         if self._has_stderr and first.job == self._hook.job and say_on_stderr(line):
             return
         if self._hook.writes and (batch := snapshot.output_of(first.job)) and len(self._appends) < MOST_APPENDS:
@@ -206,13 +206,14 @@ def _grouped(leftovers: Iterable[Decision]) -> list[list[Decision]]:
     return list(groups.values())
 
 
-def _line(pattern: str, group: list[Decision]) -> str:
+def _line(pattern: str, group: list[Decision], snapshot: Snapshot) -> str:
     first, step = group[0], group[0].step
     what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
     tasks = ", ".join(map(str, sorted({each.process.task for each in group})))
     whose = owner_name(first.job, step.name if step else None)
     what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)
-    return f"{pattern.format(what=counted(group, what))} {advice}"
+    said = pattern.format(what=counted(group, what))
+    return said if advice == HOW_TO_KEEP and snapshot.site.cgroup else f"{said} {advice}"  # A cgroup keeps nothing.
 
 
 def counted(decisions: Sequence[Decision], what: str) -> str:

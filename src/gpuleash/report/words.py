@@ -25,7 +25,7 @@ REASONS = {
     "shared-terminal": "it is, or runs, a tmux or screen pane that its user's running job or step may have opened",
     "no-gpu": "it holds no GPU and supervises no holder",
     "task-crashed": "its task died abnormally",
-    "dead-rank": "its rank is dead, and it is a dead end",
+    "dead-rank": "its rank is dead, and it is blocked for good",
     "hidden-task": "Slurm sent its step SIGKILL, and linuxproc cannot see it",
     "step-over": "its step is over",
     "job-over": "its job is over",

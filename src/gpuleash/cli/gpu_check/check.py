@@ -125,11 +125,11 @@ def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
     roles = {leak.rank[0]: "the rank"} | {pid: "a worker" for pid, _ in leak.workers} if leak else {}
     dead = gpu_memory.dead_pids(gpu)
     blamed = [
-        f"NVML blames pid {pid} ({roles.get(pid, 'not ours')}, {'dead' if pid in dead else 'running'})"
+        f"NVML lists pid {pid} ({roles.get(pid, 'not ours')}, {'dead' if pid in dead else 'running'})"
         + (f" for {mib} MiB" if mib is not None else "")
         for pid, mib in gpu.blamed
     ]
-    return [f"{gpu.used_mib} MiB in use", *(blamed or ["NVML blames nobody"])]
+    return [f"{gpu.used_mib} MiB in use", *(blamed or ["NVML lists nobody"])]
 
 
 def _examine(pids: list[int]) -> list[Process]:
@@ -148,7 +148,7 @@ def _find(leak: Leak) -> list[Process]:
 
 
 def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
-    history, notice = History(shared=False), functools.partial(_show, "A sweep would log")
+    history, notice = History(shared=False), functools.partial(_show, "The log would say")
     with contextlib.closing(gpu_memory.Readings(history, notice)) as session:
         verifier = Verifier(session, SharedMemory(shared=False), notice)
         if not gauge.problem and session.first():
@@ -169,4 +169,4 @@ def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, 
             for release in verifier.releases(0, gone_at):
                 if release.gpu == gpu.minor and release.released is not None:
                     verdict = "released" if release.released else f"{release.remaining_mib} MiB not released"
-                    _show("A sweep would log", f"{release.reclaimed_mib} MiB reclaimed, {verdict}")
+                    _show("The log would say", f"{release.reclaimed_mib} MiB reclaimed, {verdict}")

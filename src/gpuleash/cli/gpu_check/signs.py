@@ -27,7 +27,7 @@ class Signs:
         """`monitors` have used NVML alone, as nvidia-smi does."""
         self._has_nvml = gpu is not None
         if gpu:
-            self._note("NVML blames no worker", not any(pid in workers for pid, _ in gpu.blamed), self._useless)
+            self._note("NVML lists no worker", not any(pid in workers for pid, _ in gpu.blamed), self._useless)
             apart = not any("nvidia-uvm" in monitor.devices for monitor in monitors)
             self._note("NVML alone opens no nvidia-uvm", apart, self._unsafe)
 

@@ -144,7 +144,7 @@ def _why(group: Document) -> str:
 
 
 def _remarks(gpu: Document, document: Document) -> Iterator[str]:
-    """Jobs on a GPU that is not theirs, and where NVML's word, which is what nvidia-smi shows, differs from the rows."""
+    """Jobs on a GPU that is not theirs, and where NVML's list, which nvidia-smi shows, differs from the rows."""
     for job in dict.fromkeys(group["job"] for group in gpu["holders"] if group["trespassing"]):
         yield f"Job {job} is on this GPU, and was not given it. gpuleash never ends a process for that."
     for blamed in gpu["blamed"]:

@@ -8,6 +8,7 @@ import os
 import sys
 
 _closing = False
+_gpu_files = {}  # type: dict[int, tuple[int, int] | None]
 
 
 def close_gpu_in_forks():
@@ -20,22 +21,43 @@ def close_gpu_in_forks():
     global _closing
     if not _closing:
         _closing = True
-        os.register_at_fork(after_in_child=_close_gpu)
+        os.register_at_fork(before=_find_gpu_files, after_in_child=_close_gpu_files)
 
 
-def _close_gpu():
+def _find_gpu_files():
     # type: () -> None
+    """In the parent, because the kernel has its /proc/self/fd at hand, and would have to build each child's."""
+    global _gpu_files
     try:
         devices = _open_devices()
         # NVML alone opens no nvidia-uvm, and a fork made after only that may still start CUDA.
-        if not any(path.startswith(b"/dev/nvidia-uvm") for path in devices.values()):
-            return
-        null = os.open(os.devnull, os.O_RDWR)
-        for fd in devices:  # libcuda still has the numbers, so no other file may get them.
-            os.dup2(null, fd, os.get_inheritable(fd))
-        os.close(null)
+        has_context = any(path.startswith(b"/dev/nvidia-uvm") for path in devices.values())
+        _gpu_files = {fd: _identity(fd) for fd in devices} if has_context else {}
     except OSError:  # No /proc, or no fd to spare.
+        _gpu_files = {}
+
+
+def _close_gpu_files():
+    # type: () -> None
+    if not _gpu_files:
+        return
+    try:
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd, identity in _gpu_files.items():
+            if identity and _identity(fd) == identity:  # Another thread may have reused the number before the fork.
+                os.dup2(null, fd, os.get_inheritable(fd))  # libcuda still has the number, so no other file may get it.
+        os.close(null)
+    except OSError:
         pass
+
+
+def _identity(fd):
+    # type: (int) -> tuple[int, int] | None
+    try:
+        info = os.fstat(fd)
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino
 
 
 def _open_devices():
