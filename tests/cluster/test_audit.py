@@ -21,7 +21,7 @@ def test_the_gauge_and_status_check_show_a_leftover_for_as_long_as_it_holds_a_gp
         gauge = cluster.ok("sed -n 's/^gpuleash_leftover_holders //p' /run/m.prom")
         return int(gauge), cluster.run("gpuleash status --check", "root").code
 
-    cluster.submit("hold running --gpu 1; await end")
+    cluster.submit("hold running --gpu 1; await end", "ben")
     cluster.complete("hold leak; hold no-gpu --gpu none")
     assert seen() == (1, 1)
     cluster.kill(cluster.pid("leak"))

@@ -1,7 +1,5 @@
 """A holder that outlives SIGKILL. It is in a read that a FUSE server has taken and never answers."""
 
-import time
-
 import pytest
 
 from lab.node import GPUS
@@ -44,15 +42,17 @@ def test_the_epilog_drains_and_health_resumes_once_the_gpu_is_free(cluster):
     assert cluster.records() == []
 
 
-def test_a_drain_that_nhc_has_repeated_is_not_lifted(cluster):
-    """NHC keeps the reason that it finds, and sets it again. Slurm's times are whole seconds."""
+def test_a_node_that_nhc_has_failed_since_stays_drained_until_nhc_passes_it(cluster):
+    """The lines are as NHC's helpers write them."""
     get_stuck(cluster)
-    reason, drained_at = cluster.reason(), time.time()
-    until(lambda: time.time() > drained_at + 1, "the next second")
-    cluster.ok('scontrol update nodename=node1 state=drain reason="$REASON"', "root", REASON=reason)
+    log = "20260301 12:00:00 /usr/libexec/nhc/node-mark-offline node1 Health check failed:  check_hw_ib\n"
+    cluster.write("/var/log/nhc.log", log)
     come_loose(cluster)
     health(cluster)
-    assert cluster.state() == "drained" and "such as NHC" in cluster.notices()
+    assert cluster.state() == "drained" and "until NHC passes it" in cluster.notices()
+    cluster.write("/var/log/nhc.log", log + "20260301 12:05:00 /usr/libexec/nhc/node-mark-online node1\n")
+    health(cluster)
+    cluster.wait_state("idle")
 
 
 def test_another_reason_is_neither_overwritten_nor_lifted(cluster):

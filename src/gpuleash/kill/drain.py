@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from gpuleash.model import DESCENT, KILL, MARK, Decision, Snapshot
-from gpuleash.node import records
+from gpuleash.node import nhc
 from gpuleash.node.gpus import label
-from gpuleash.node.slurm import Controller, ControllerError, NodeState
+from gpuleash.node.slurm import Controller, ControllerError
 
 PREFIX = "gpuleash:"
 OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
@@ -34,7 +34,6 @@ def drain(survivors: Sequence[Decision], node: str, controller: Controller, reco
         if not state.flags & OUT_OF_SERVICE:
             controller.drain(node, f"{PREFIX} {reason}")
             record("drain", f"drained {node}: {reason}", reason=f"{PREFIX} {reason}", job=first.job)
-            records.write_drain(node, controller.node(node).reason_time)
         elif not state.reason.startswith(PREFIX):
             record("notice", f"{node} is already out of service, and keeps its reason: {state.reason}")
     except ControllerError as error:
@@ -47,14 +46,11 @@ def resume(snapshot: Snapshot, controller: Controller, record: Record) -> None:
         return
     try:
         state = controller.node(node)
-        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX):
-            return records.remove(records.drain_path(node))
-        if _still_holds(state.reason, snapshot):
+        if "DRAIN" not in state.flags or not state.reason.startswith(PREFIX) or _still_holds(state.reason, snapshot):
             return
-        if _was_drained_again(node, state):
-            return record("notice", f"{node} is left drained: something else, such as NHC, has since drained it too")
+        if nhc.has_failed_since(state.reason_time or 0):
+            return record("notice", f"{node} stays drained until NHC passes it: see {nhc.LOG}")
         controller.undrain(node)
-        records.remove(records.drain_path(node))
         record("resume", f"resumed {node}: nothing outlives SIGKILL any more", reason=state.reason)
     except ControllerError as error:
         record("notice", f"cannot tell whether {node} has a drain to lift: {error}")
@@ -66,12 +62,6 @@ def _has_a_survivor(snapshot: Snapshot) -> bool:
         if sigkill and (process.devices or sigkill.devices):
             return True
     return False
-
-
-def _was_drained_again(node: str, state: NodeState) -> bool:
-    """When NHC fails a node that is drained already, it keeps the reason's text. Only the reason's time shows it."""
-    ours = records.read_drain(node)
-    return ours is not None and state.reason_time is not None and state.reason_time > ours
 
 
 def _still_holds(reason: str, snapshot: Snapshot) -> bool:

@@ -31,10 +31,10 @@ def decide(snapshot: Snapshot) -> list[Decision]:
     """One decision for each of the snapshot's processes."""
     running = owner.running_jobs(snapshot)
     decisions = _by_owners(running, snapshot)
+    for pid, decision in decisions.items():
+        decisions[pid] = on_request.if_asked_for(_if_dead_rank(decision, snapshot), snapshot)
     _add_supervisors(decisions, snapshot)
     for pid, decision in decisions.items():
-        decision = _if_dead_rank(decision, snapshot)
-        decision = on_request.if_asked_for(decision, snapshot)
         decision = exempt.unless_exempt(decision, snapshot)
         decisions[pid] = _with_its_past(decision, snapshot) if decision.action == END else decision
     decisions = in_use.spare_what_is_in_use(decisions, running, snapshot)
@@ -138,7 +138,8 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
         return False
     if above.action == END:
         return True
-    return holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
+    its_owner_has_ended = holder.reason not in ("dead-rank", "user-asked")
+    return its_owner_has_ended and holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
 
 
 def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:

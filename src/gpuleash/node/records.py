@@ -155,9 +155,7 @@ def load(only_job: int | None = None) -> Records:
     try:
         room = os.statvfs(ROOT)
         if (room.f_blocks and not room.f_bfree) or (room.f_files and not room.f_ffree) or room.f_flag & os.ST_RDONLY:
-            loading.problems.append(
-                f"cannot write under {ROOT}, so new steps cannot be tracked: it is full or read-only"
-            )
+            loading.problems.append(f"cannot write under {ROOT}, so new steps go untracked: it is full or read-only")
     except OSError:
         pass
     for kind in ("steps", "jobs"):
@@ -235,25 +233,6 @@ def write_swept(step: Step) -> None:
 def write_node(first_hook: float, node: str, slurm_conf: str, gres: bool) -> None:
     fields = {"first_hook": int(first_hook * 1000), "node": node, "slurm_conf": slurm_conf, "gres": int(gres)}
     write_fields(f"{ROOT}/node", space=proc.space(), **fields)
-
-
-def drain_path(node: str) -> str:
-    return f"{ROOT}/drains/{node}"
-
-
-def write_drain(node: str, reason_time: int | None) -> None:
-    """The time that the controller has put on gpuleash's drain."""
-    try:
-        write_fields(drain_path(node), reason_time=reason_time)
-    except OSError:
-        remove(drain_path(node))
-
-
-def read_drain(node: str) -> int | None:
-    try:
-        return int(read_fields(f"{directory('drains')}/{node}")["reason_time"])
-    except (OSError, BadRecord, KeyError, ValueError):
-        return None
 
 
 def touch(path: str) -> None:
