@@ -11,6 +11,7 @@ from lab.scene import (
     RANK_WATCH,
     STUCK,
     WORKER,
+    helper,
     job,
     noted,
     process,
@@ -55,6 +56,12 @@ TABLE = {
 def test_verdict(name):
     things, options, expected = TABLE[name]
     assert verdicts(scene(*things, **RANK_WATCH | options))[100] == expected
+
+
+def test_a_running_steps_process_that_has_adopted_a_dead_ranks_worker_stays():
+    adopter = helper(program="/bin/bash", session=50)
+    snapshot = scene(STUCK_WORKER.but(ppid=101), adopter, *LIVE, adopters=frozenset({1, 101}), **RANK_WATCH, **BY_RANK)
+    assert verdicts(snapshot) == {100: ENDS, 101: "spare step-live"}
 
 
 def test_a_worker_with_threads_goes_once_it_has_been_idle_for_a_moment():

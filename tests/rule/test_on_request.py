@@ -142,6 +142,9 @@ FOR_JOB_1 = process(of=3, job=1)
 VERDICTS = {
     "one that was chosen": (chosen(IN_JOB, process()), [process()], ASKED),
     "one that was not": (chosen(IN_JOB, process(101)), [process(), process(101)], "spare orphan"),
+    "not what is above it in a running step": (
+        chosen(named(101), process(101)), [helper(100), process(101, ppid=100)], "spare step-live",
+    ),
     "another process with its pid": (chosen(IN_JOB, process()), [process(started=NOW + 1)], "spare orphan"),
     "a worker that a chosen one starts since": (
         chosen(IN_JOB, process(101)), [process(ppid=101, started=NOW + 1), process(101)], ASKED,
@@ -180,6 +183,13 @@ def test_a_server_with_a_running_client_goes_only_if_it_is_named(asked, expected
     things = *JOBS, process(), process(101, ppid=11)
     things, options = connect(*things, calls=[(101, 100)], **asking(chosen(asked, process())))
     assert verdicts(scene(*things, **options))[100] == expected
+
+
+def test_a_named_supervisor_goes_no_later_than_its_worker():
+    """Or it would respawn it."""
+    things = helper(), process(ppid=101)
+    sent = schedule(*JOBS, *things, dies_of_term={100, 101}, **asking(chosen(named(101), *things)))
+    assert list(sent.items()) == [(101, [("TERM", 5)]), (100, [("TERM", 5)])]
 
 
 def test_an_orphan_that_is_working_has_a_grace_from_the_request():

@@ -46,6 +46,10 @@ def polls(process, time):
     return {"cpu": time / 1000, "wakes": int(time * 8)}
 
 
+def child_saves_for_eight_seconds(process, time):
+    return None if process.pid == 101 and time >= 8 else writes(only=101)(process, time)
+
+
 def opens_its_gpu(process, time):
     return writes()(process, time) | {"devices": GPU0 if time >= 2 and process.pid == 100 else frozenset()}
 
@@ -218,6 +222,14 @@ TABLE = {
     ),
     "one that waits for a CPU": (
         [process(), step()], {"behave": lambda p, time: {"running": time < 5.5}}, term_at(5.5),
+    ),
+    "a parent whose child has worked and exited": (
+        [process(), helper(ppid=100), step()],
+        {"behave": child_saves_for_eight_seconds, "scans": (1, 4, 8)}, AT_THE_END,
+    ),
+    "the same beside another family that works on": (
+        [process(), helper(ppid=100), process(102, on_disk=True), step()],
+        {"behave": child_saves_for_eight_seconds, "scans": (1, 4, 8)}, AT_THE_END,
     ),
     "one that feeds a compressor which its job keeps": (
         [process(writes=PIPE), helper(of=2, reads=PIPE), step(), step(2, keep=True)], {"behave": writes(only=101)},

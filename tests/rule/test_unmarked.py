@@ -97,6 +97,18 @@ TABLE = {
     "one born while the job was completing": (
         [holder(job=1, started=55), job(ended=55.0)], said("COMPLETED", ended=49.0), ENDS,
     ),
+    "one born after the Epilog here, while other nodes complete": (
+        [holder(job=1, started=60), job(ended=50.0)], said("COMPLETING"), UNOWNED,
+    ),
+    "one born in a later run, whose Prolog was lost": (
+        [holder(job=1, started=60), job(ended=50.0)], said("RUNNING", 55.0), "spare job-not-over",
+    ),
+    "or whose start the controller does not give": (
+        [holder(job=1, started=60), job(ended=50.0)], said("RUNNING", None), "spare job-not-over",
+    ),
+    "or that only its Prolog shows": (
+        [holder(job=1, started=60), job(began=55.0, ended=50.0)], said("RUNNING"), "spare job-not-over",
+    ),
     "one born in the second that the controller rounds off": (
         [holder(job=1, started=49.5), job(ended=49.2)], said("COMPLETED", ended=49.0), UNOWNED,
     ),
