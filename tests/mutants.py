@@ -59,20 +59,18 @@ def replace(function, tree):
 
 
 def mutants_of(path):
-    """The module's mutants, and its functions by their syntax trees. Like mutmut, it leaves constants as they are."""
+    """The module's mutants, and its functions by their syntax trees. mutmut leaves constants and properties alone."""
     source, module = path.read_text(), importlib.import_module(f"gpuleash.kill.{path.stem}")
     tree, mutations, _, _ = create_mutations(str(path), source)
     functions = {}
     for top in tree.body:
         is_class = isinstance(top, libcst.ClassDef)
         for node in top.body.body if is_class else [top]:
-            if isinstance(node, libcst.FunctionDef):
+            if isinstance(node, libcst.FunctionDef) and not node.decorators:
                 functions[node] = vars(getattr(module, top.name.value) if is_class else module)[node.name.value]
     statements = {node.lineno for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)}
-    mutants = [
-        Mutant(path, statements, each) for each in mutations if each.contained_by_top_level_function in functions
-    ]
-    return mutants, functions
+    in_functions = (each for each in mutations if isinstance(each.contained_by_top_level_function, libcst.FunctionDef))
+    return [Mutant(path, statements, each) for each in in_functions], functions
 
 
 def run(test):
@@ -159,7 +157,7 @@ def main(names):
     trial = Trial([deciding[name] for name in names or deciding])
     options = ["-p", "no:cacheprovider", "--capture=no", "--assert=plain", "--quiet", "--quiet"]
     if pytest.main([*options, *TESTS], plugins=[trial]) or not trial.total:
-        sys.exit("The tables must pass before any mutant is tried.")
+        sys.exit("No figure: the tables fail with no mutant, or a mutant could not be made.")
     percent = 100 * trial.caught / trial.total
     print(
         f"The tables caught {trial.caught} of {trial.total} mutants: {percent:.1f}%. They must catch {LEAST_PERCENT}%."
