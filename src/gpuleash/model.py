@@ -154,6 +154,10 @@ class Request(Frozen):
     pids: frozenset[int] = frozenset()
     chosen: frozenset[Key] = frozenset()  # The processes that all this turned out to mean.
 
+    @property
+    def is_aimed(self) -> bool:
+        return self.gpu is not None or bool(self.pids)
+
 
 class Command(Frozen):
     """How the command of `gpuleash run` ended."""

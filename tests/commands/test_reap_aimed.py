@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cluster.scenes import act
+from cluster.scenes import act, wait_sweeps
 
 REAP = "gpuleash reap --orphans"
 CRASHED = "hold rank --attached --gpu 0 --workers 3 & await rank.pid; kill -KILL $!; wait"
@@ -117,3 +117,12 @@ def test_on_a_terminal_it_asks_before_it_ends_an_orphan_that_is_working(node, te
     terminal.type(f"{answer}\n")
     terminal.expect("done-0")
     assert (node.pinned(0), node.pinned(1)) == (False, stays)
+
+
+def test_under_audit_an_aimed_force_ends_no_other_leftover(boot):
+    cluster = boot("Mode=audit GraceSeconds=1")
+    cluster.complete("hold first --respawned; hold second --gpu 1; hold third --gpu 2; hold helper --gpu none")
+    wait_sweeps(cluster)
+    cluster.ok(f"{REAP} --force --gpu 0; {REAP} --force --pid {cluster.pid('second')}", "root")
+    assert not (cluster.pinned(0) or cluster.pinned(1))
+    assert cluster.untouched("third") and cluster.untouched("helper")

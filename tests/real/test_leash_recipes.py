@@ -29,7 +29,8 @@ def test_with_tie_workers_lightnings_ranks_draw_their_own_augmentations(node):
     assert len(workers) == 2
     rank = node.status(workers[0], "PPid")
     node.kill(rank, "STOP")
-    until(lambda: "pipe_write" in node.run(f"cat /proc/{workers[0]}/task/*/wchan").out, "a worker to block on its pipe")
+    threads = " ".join(f"/proc/{worker}/task/*/wchan" for worker in workers)  # The other waits for the queue's lock.
+    until(lambda: "pipe_w" in node.run(f"cat {threads}").out, "a worker to block on its pipe")
     node.kill(rank)
     for worker in workers:
         node.wait_dead(worker)

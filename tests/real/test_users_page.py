@@ -32,7 +32,7 @@ def test_a_retry_loop_gets_the_gpu_again(machine):
     loop = "for try in 1 2 3; do gpuleash run -- python train.py && break; done"
     done = train_through_a_crash(machine, loop, "rank0")
     assert machine.exists("rank0.finished") and NO_MEMORY not in done.err, done.err
-    assert "that python left behind (GPU 0)" in done.err
+    assert "that python left behind (all GPUs open)" in done.err
     assert not machine.pinned()
 
 

@@ -12,7 +12,7 @@ from gpuleash.model import END, EXEMPT, NEVER, Decision, Request, Snapshot, gpu_
 def reap_commands(decisions: Sequence[Decision], snapshot: Snapshot) -> dict[int, str]:
     """By pid. There is none for a running task, for what is exempt, or for a system daemon."""
     holders = [each for each in decisions if each.process.devices and _is_advisable(each, snapshot)]
-    commands = {each.process.pid: _line(each) for each in holders if each.action == END and not each.asked_for}
+    commands = {each.process.pid: _line(each) for each in holders if _plain_reap_ends(each)}
     orphans = [each for each in holders if each.process.pid not in commands]
     trees = on_request.trees_of(orphans, set(_pids(orphans)), snapshot)
     crashed: dict[tuple[int, int | None, int], list[Decision]] = {}  # By user, job and GPU.
@@ -32,6 +32,11 @@ def _is_advisable(holder: Decision, snapshot: Snapshot) -> bool:
         return False
     is_a_daemon = not (holder.job or snapshot.is_a_person(holder.process.uid) or _has_crashed(holder))
     return holder.action == END or (not is_a_daemon and on_request.can_be_named(holder.process, snapshot))
+
+
+def _plain_reap_ends(holder: Decision) -> bool:
+    """Without root, it ends only what a job has left that the controller says is over."""
+    return holder.action == END and (os.getuid() == 0 or holder.reason == "job-over")
 
 
 def _has_crashed(holder: Decision) -> bool:

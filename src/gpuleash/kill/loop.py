@@ -204,6 +204,8 @@ def _concerns(decision: Decision, hook: Hook) -> bool:
     """Whether the hook attends to the process at all."""
     if decision.settings.mode == "off":
         return False
+    if hook.request and hook.request.is_aimed and decision.action == END and not decision.asked_for:
+        return False
     if hook.only_step is not None:
         return decision.step is not None and decision.step.id == hook.only_step
     return hook.only_job in (None, decision.job) or decision.asked_for

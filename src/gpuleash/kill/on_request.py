@@ -25,7 +25,7 @@ def choose(request: Request, decisions: list[Decision], snapshot: Snapshot) -> l
     if request.pids:
         trees = [_tree_named(pid, own, request, snapshot) for pid in request.pids & own.keys()]
     else:
-        trees = [tree for tree in orphaned_holders(own, snapshot) if _is_meant(tree, request)]
+        trees = [tree for tree in orphaned_holders(own, snapshot) if _is_meant(tree, request, snapshot)]
     if request.gpu is not None:
         trees = _on_gpu(trees, request.gpu, snapshot)
     return [tree for tree in trees if tree]
@@ -48,7 +48,7 @@ def trees_of(holders: list[Decision], tops: Collection[int], snapshot: Snapshot)
 
 def _is_orphan_or_leftover(holder: Decision, snapshot: Snapshot) -> bool:
     process = holder.process
-    is_leftover = holder.reason in IN_USE_REASONS or snapshot.note(process, SEEN) is not None
+    is_leftover = holder.action == END or holder.reason in IN_USE_REASONS or snapshot.note(process, SEEN) is not None
     return not is_in_a_task(process, snapshot) and (is_leftover or unmarked.is_orphan(process, snapshot))
 
 
@@ -56,8 +56,10 @@ def is_in_a_task(process: Process, snapshot: Snapshot) -> bool:
     return any(above.is_stepd for above in snapshot.ancestors(process))
 
 
-def _is_meant(tree: list[Decision], request: Request) -> bool:
+def _is_meant(tree: list[Decision], request: Request, snapshot: Snapshot) -> bool:
     top = tree[0]
+    if top.action == END:  # A plain `reap` would end it.
+        return snapshot.hook.only_job in (None, top.job)
     if ends_only_dead_ends(request):
         return all(each.dead_end_at < NEVER for each in tree)
     if request.job is None:  # A mark with no record is some job's.

@@ -130,7 +130,11 @@ def _add_supervisors(decisions: dict[int, Decision], snapshot: Snapshot) -> None
                 break
             if other.action != END:
                 other = other.but(action=END, reason=holder.reason, since=holder.since, owner=holder.owner)
-            decisions[above.pid] = other.but(devices=other.devices | holder.devices, pins=other.pins | holder.pins)
+            decisions[above.pid] = other.but(
+                devices=other.devices | holder.devices,
+                pins=other.pins | holder.pins,
+                asked_for=other.asked_for or holder.asked_for,
+            )
 
 
 def _goes_with(above: Decision, holder: Decision) -> bool:
