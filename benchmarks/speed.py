@@ -88,6 +88,7 @@ def stopwatch(cluster: Cluster, rounds: int, *commands: str, user: str = "root",
     """The Epilog runs as slurmd would run it for `job`."""
     quoted = " ".join(f"'{command}'" for command in commands)
     env = {"SLURM_JOB_ID": job, "SLURMD_NODENAME": "node1", "SLURM_SCRIPT_CONTEXT": "epilog_slurmd"}
+    env["SLURM_CONF"] = "/etc/slurm/slurm.conf"
     script = f'python3 -IS -c "$CODE" {rounds} {quoted}'
     done = cluster.start(script, user, CODE=STOPWATCH, **env if user == "root" else {}).wait(600)
     assert done.code == 0, done.err

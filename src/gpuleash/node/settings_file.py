@@ -39,8 +39,8 @@ def exists(place: str) -> bool:
 def _slurm_conf() -> str:
     """slurmd names its slurm.conf to the hooks. A command follows the hooks before its caller's environment."""
     named = os.environ.get("SLURM_CONF", "")
-    if named and "SLURM_SCRIPT_CONTEXT" in os.environ and os.geteuid() == 0:
-        return named
+    if "SLURM_SCRIPT_CONTEXT" in os.environ and os.geteuid() == 0:
+        return named or _recorded_slurm_conf() or f"{SLURM_DIRECTORIES[0]}/slurm.conf"
     if recorded := _recorded_slurm_conf():
         return recorded
     from gpuleash.node import slurmd  # No job has run yet, and slurmd gives a HealthCheckProgram no SLURM_CONF.
