@@ -7,7 +7,7 @@ DEPS ?= yes
 PYTHON ?= /usr/bin/python3
 # For the demo, the tests and the benchmarks, which do their own set-up and need root.
 VENV ?= /var/cache/gpuleash/venv
-JOBS ?= 4
+JOBS ?= 8
 ARGS ?=
 
 export PYTHONDONTWRITEBYTECODE := 1
@@ -70,8 +70,8 @@ test-gpu: ## On a machine with an NVIDIA GPU and PyTorch, test with them. Elsewh
 
 test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 	@tests/setup $(VENV) build roots
-	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
-	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/unit $(ARGS)"
+	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/rule tests/unit $(ARGS)"
+	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/rule tests/unit $(ARGS)"
 
 deb: ## Build a .deb for this machine's Slurm
 rpm: ## Build an .rpm for this machine's Slurm

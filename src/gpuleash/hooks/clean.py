@@ -6,7 +6,7 @@ import os
 
 from gpuleash.kill import owner
 from gpuleash.model import TRESPASS, Process, Snapshot, Step, gpu_numbers
-from gpuleash.node import gpu_order, records
+from gpuleash.node import records
 
 
 def is_clean(snapshot: Snapshot, denied: int) -> bool:
@@ -38,6 +38,8 @@ def _may_be_on_the_callers_gpu(neighbour: Process, step: Step, snapshot: Snapsho
     """For a process of another running job. This only says whether a sweep should look closer."""
     if not (opened := set(gpu_numbers(neighbour.devices))):
         return False
+    from gpuleash.node import gpu_order
+
     on_node = gpu_numbers(os.listdir("/dev"))
     order = gpu_order.remembered(snapshot.hook.node) or on_node
     if opened.isdisjoint(order[index] for index in snapshot.callers_indexes if index < len(order)):

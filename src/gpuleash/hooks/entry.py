@@ -90,11 +90,8 @@ def _run(hook: Hook, caller: Caller) -> int:
     quick = QuickScan(hook, chosen, table.looks_at, told)
     snapshot = quick.scan()
     is_clean = clean.is_clean(snapshot, quick.walk.denied)
-    if (
-        told
-        and hook.closes_job
-        and (not is_clean or any(p.job == told.job or p.mark for p in snapshot.processes.values()))
-    ):
+    may_have_left_something = not is_clean or any(p.job == hook.job or p.mark for p in snapshot.processes.values())
+    if told and hook.closes_job and may_have_left_something:
         _write(records.write_job, told)
     if by_slurmd:
         _note_quiet(is_clean and understood and bool(snapshot.records.gres) and not chosen.partitions)
@@ -119,10 +116,7 @@ def _note_job(hook: Hook) -> Job:
     job = job.but(uid=int(env["SLURM_JOB_UID"]) if "SLURM_JOB_UID" in env else job.uid)
     job = job.but(gpus=hook.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
     if hook.closes_job:
-        this_run = (
-            job.began or 0,
-            *(step.born for step in recorded.steps.values()),
-        )  # It may have had no Prolog.
+        this_run = [job.began or 0, *(step.born for step in recorded.steps.values())]  # It may have had no Prolog.
         return job.but(ended=hook.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=hook.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
     _write(records.write_job, job)

@@ -12,7 +12,7 @@ from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Sig
 from gpuleash.node import deadline, records
 from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
-from gpuleash.report import health
+from gpuleash.report import describe, health
 from gpuleash.report.describe import Entry
 from gpuleash.report.log import Event, Log
 from gpuleash.report.reporter import Reporter
@@ -55,6 +55,12 @@ class Sweep(loop.Caller):
         self.allow(TURN_SECONDS)
         ending = loop.Loop(self, self.full.history)
         try:
+            if (
+                first
+                and first.hook.ends
+                and any(first.hook.closes(each) and each.devices for each in first.processes.values())
+            ):
+                self._start_nvml()  # It is sure to be needed.
             self._next = self.ask_controller(self.full.scan(first))
             ending.run()
             return self._finish(ending.refused)
@@ -89,8 +95,13 @@ class Sweep(loop.Caller):
     def with_gpu_memory(self, snapshot: Snapshot, decisions: Sequence[Decision]) -> Snapshot:
         if self.full.nvml.was_opened or not any(_needs_nvml(each, snapshot) for each in decisions):
             return snapshot
-        self.full.nvml.first()
+        self._start_nvml()
         return self.full.with_gpu_memory(snapshot)
+
+    def _start_nvml(self) -> None:
+        self.full.nvml.open()
+        describe.get_ready()  # Meanwhile.
+        self.full.nvml.first()
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
         return self.full.reread(snapshot)

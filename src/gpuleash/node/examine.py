@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from gpuleash.model import Key, Process
+from gpuleash.model import Key, Process, gpu_numbers
 from gpuleash.node import blocked, deadline, fds, privilege, proc, script
 from gpuleash.node.gpus import Devices
 from gpuleash.node.proc import GONE
@@ -88,7 +88,7 @@ class _Reading:
         self.facts: dict[str, object] = {}
         self._complete = False  # All was read, so a later look can build on this one.
         self._tables: dict[str, fds.Table] = {}  # By thread.
-        self._mapped: set[str] = set()  # Devices.
+        self._mapped: set[str] | None = None  # Devices.
         self._address_space = 0
 
     def run(self, earlier: _Reading | None, wedged: bool, live_jobs: frozenset[int]) -> None:
@@ -212,9 +212,12 @@ class _Reading:
 
     def _read_maps(self, thread: str, threads: dict[str, proc.Stat], earlier: _Reading | None) -> None:
         """A fork inherits neither the mapping of nvidia-uvm nor CUDA's threads."""
-        opened = self._so_far().devices
+        so_far = self._so_far()
+        opened = so_far.devices
+        if so_far.blocked_writing and len(threads) == 1 and gpu_numbers(opened):
+            return  # A context needs threads, so the mappings of a lone blocked fork would add nothing.
         self.facts["has_context"] = "nvidia-uvm" in opened  # In case its maps hang.
-        if earlier and earlier._address_space == self._address_space:
+        if earlier and earlier._mapped is not None and earlier._address_space == self._address_space:
             self._mapped = earlier._mapped
         else:
             self._mapped = self._devices.in_maps(self._folder, thread, self._pace)

@@ -17,6 +17,8 @@ HOST_PID_NAMESPACE = 0xEFFFFFFC  # Its inode is the same on every Linux.
 READ_BYTES = 16384
 UNKNOWN_ID = 65534  # Nobody: what the kernel itself shows for an id that it cannot name.
 
+_space = ""
+
 
 class Stat:
     """/proc/PID/stat: `4242 (any ) bytes) S 1 4242 4242 0 -1 4194560 ...`"""
@@ -174,9 +176,12 @@ def last_pid() -> int:
 
 
 def space() -> str:
-    """Pids and times mean something only within one boot and one PID namespace."""
-    boot = (read("/proc/sys/kernel/random/boot_id") or b"").decode().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    """Pids and times mean something only within one boot and one PID namespace. A process never leaves either."""
+    global _space
+    if not _space:
+        boot = (read("/proc/sys/kernel/random/boot_id") or b"").decode().strip()
+        _space = f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return _space
 
 
 def has_host_pids() -> bool:

@@ -88,6 +88,12 @@ def clean(text: str) -> str:
     return decode(text.encode("utf-8", "surrogateescape"))
 
 
+def get_ready() -> None:
+    """Importing psutil takes as long as describing a hundred processes."""
+    with contextlib.suppress(ImportError):
+        import psutil  # noqa: F401
+
+
 def _add_details(entries: list[Entry]) -> None:
     try:
         import psutil

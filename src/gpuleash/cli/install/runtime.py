@@ -39,22 +39,31 @@ def lock_this_copy():
 
 
 class Packed:
-    '''Imports the modules that a clean hook needs from one file. Finding each on disk costs more than running it.'''
+    '''Imports the hooks' modules from a few files. Finding each on disk costs more than running it.'''
 
-    def __init__(self, file):
-        self.modules = marshal.loads(file.read())
-        self.locked = False
+    def __init__(self):
+        self.modules = {{}}
+        self.unread = ["sweep", "users", "clean"]
+
+    def read_next(self):
+        part = self.unread.pop()
+        if not self.unread:  # A hook that needs this much may run for long.
+            lock_this_copy()
+        try:
+            with open(f"{{HERE}}/packed-{{part}}.{{sys.implementation.cache_tag}}", "rb", 0) as file:
+                self.modules.update(marshal.loads(file.read()))
+        except FileNotFoundError:  # Python has been upgraded since the install.
+            pass
 
     def find_spec(self, name, path=None, target=None):
+        while self.unread and name not in self.modules and name.startswith("gpuleash"):
+            self.read_next()
         if name in self.modules:
             source = f"{{HERE}}/{{self.modules[name][0]}}"
             spec = type(__spec__)(name, self, origin=source)
             spec.has_location = True
             spec.submodule_search_locations = [os.path.dirname(source)] if source.endswith("__init__.py") else None
             return spec
-        if name.startswith("gpuleash.") and not self.locked:  # A hook that needs more may run for long.
-            self.locked = True
-            lock_this_copy()
 
     def create_module(self, spec):
         return None
@@ -63,18 +72,16 @@ class Packed:
         exec(marshal.loads(self.modules[module.__name__][1]), module.__dict__)
 
 
-try:
-    with open(f"{{HERE}}/packed.{{sys.implementation.cache_tag}}", "rb", 0) as file:
-        sys.meta_path.insert(0, Packed(file))
-except FileNotFoundError:  # Python has been upgraded since the install.
-    pass
+sys.meta_path.insert(0, Packed())
 """
-PACKED = (
-    "__init__ model settings text hooks/__init__ hooks/clean hooks/entry hooks/table hooks/tidy kill/__init__ "
-    "kill/owner node/__init__ node/accounts node/blocked node/deadline node/examine node/fds node/gpu_order node/gpus "
-    "node/privilege node/proc node/records node/script node/settings_file node/shim_settings node/trust "
-    "scan/__init__ scan/quick scan/walk"
-)
+# What every hook imports, and what it needs besides if any user has a process. The rest of SWEEP is a third file.
+PACKED = {
+    "clean": "__init__ model settings text hooks/__init__ hooks/clean hooks/entry hooks/table hooks/tidy kill/__init__ "
+    "kill/owner node/__init__ node/accounts node/deadline node/proc node/records node/settings_file "
+    "node/shim_settings node/trust scan/__init__ scan/quick scan/walk",
+    "users": "node/blocked node/examine node/fds node/gpu_order node/gpus node/privilege node/script",
+}
+SWEEP = ("hooks", "kill", "node", "report", "scan")
 
 
 def interpreter(warn: Callable[[str], None]) -> str:
@@ -135,7 +142,7 @@ def code(prefix: Path, python: str, dependencies: list[str]) -> tuple[Path, dict
     places = PLACES.format(dependencies=dependencies, path=path)
     modules[Path("places.py")] = places.encode()
     compiled = _compiled(modules, python, prefix / directory)
-    files = modules | compiled | _packed(compiled)
+    files = modules | compiled | _packed(list(modules), compiled)
     return directory, {directory / name: data for name, data in files.items()}
 
 
@@ -154,9 +161,15 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
         return {path.relative_to(scratch): path.read_bytes() for path in sorted(Path(scratch).rglob("*.pyc"))}
 
 
-def _packed(compiled: dict[Path, bytes]) -> dict[Path, bytes]:
-    tag, modules = next(iter(compiled)).suffixes[0], {}
-    for source in (Path("gpuleash", f"{name}.py") for name in PACKED.split()):
-        name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
-        modules[name] = (str(source), compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:])
-    return {Path(f"packed{tag}"): marshal.dumps(modules, 2)}  # Later versions of the format are not reproducible.
+def _packed(sources: list[Path], compiled: dict[Path, bytes]) -> dict[Path, bytes]:
+    tag, files = next(iter(compiled)).suffixes[0], {}
+    parts = {part: [Path("gpuleash", f"{name}.py") for name in names.split()] for part, names in PACKED.items()}
+    rest = (source for source in sources if not any(source in part for part in parts.values()))
+    parts["sweep"] = [source for source in rest if source.parts[1:2] and source.parts[1] in SWEEP]
+    for part, members in parts.items():
+        modules = {}
+        for source in members:
+            name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
+            modules[name] = (str(source), compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:])
+        files[Path(f"packed-{part}{tag}")] = marshal.dumps(modules, 2)  # Its later versions are not reproducible.
+    return files
