@@ -30,6 +30,7 @@ BENS = process(200, of=2, uid=BEN)
 IN_JOB, NO_JOB, ROOT = Request(uid=ANA, job=1), Request(uid=ANA), Request(uid=0)
 CONTAINERS_SHELL = helper(1, of=0, ppid=0, program="/bin/bash")
 RANK = process(devices=ALL_GPUS)
+FINISHED = step(3, 3), job(3, NOW)
 
 
 def named(*pids, **facts):
@@ -115,6 +116,18 @@ TABLE = {
     "a program, if nothing else explains the memory": (IN_JOB.but(gpu=1), [RANK], nvml(unexplained=[1]), [[100]]),
     "--gpu with a --pid on another": (named(100, gpu=1), [process()], {}, []),
 
+    "a leftover with the leftovers above it, which would respawn it": (
+        NO_JOB.but(gpu=0), [process(of=3, ppid=101), helper(of=3, ppid=102), helper(102, of=3), *FINISHED], {},
+        [[100, 101, 102]],
+    ),
+    "but not their worker on another GPU": (
+        named(100), [process(of=3, ppid=101), process(102, of=3, ppid=101, devices=GPU1), helper(of=3), *FINISHED], {},
+        [[100, 101]],
+    ),
+    "nor another job's leftover above it": (
+        named(100), [process(of=3, ppid=101), helper(of=4), *FINISHED, step(4, 4), job(4, NOW)], {}, [[100]],
+    ),
+
     "in a container whose PID 1 is her shell, not that shell's command": (
         NO_JOB, [process(of=0), CONTAINERS_SHELL], {}, [],
     ),
@@ -135,7 +148,6 @@ def chosen(request, *processes):
 
 
 ASKED = "end user-asked"
-FINISHED = step(3, 3), job(3, NOW)
 FOR_JOB_1 = process(of=3, job=1)
 
 # What pid 100 then is.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import takewhile
 
 from gpuleash.kill import unmarked
 from gpuleash.model import (
@@ -28,7 +29,14 @@ def choose(request: Request, decisions: list[Decision], snapshot: Snapshot) -> l
         trees = [tree for tree in orphaned_holders(own, snapshot) if _is_meant(tree, request, snapshot)]
     if request.gpu is not None:
         trees = _on_gpu(trees, request.gpu, snapshot)
-    return [tree for tree in trees if tree]
+    return [tree + _supervisors_of(tree, own, snapshot) for tree in trees if tree]
+
+
+def _supervisors_of(tree: list[Decision], own: dict[int, Decision], snapshot: Snapshot) -> list[Decision]:
+    """The same owner's leftovers above it. They hold no GPU between two workers, so they have to be chosen now."""
+    top = min(tree, key=lambda each: len(snapshot.ancestors(each.process)))
+    above = (own[each.pid] for each in snapshot.ancestors(top.process) if each.pid in own)
+    return list(takewhile(lambda each: each.action == END and each.owner_id == top.owner_id, above))
 
 
 def orphaned_holders(decisions: dict[int, Decision], snapshot: Snapshot) -> list[list[Decision]]:
