@@ -42,7 +42,7 @@ demo: ## Leak GPUs on a private Slurm cluster, without gpuleash and with it
 test: ## Run lint and every test but those of test-real
 	@tests/setup $(VENV) build headers lab test
 	@$(MAKE) --no-print-directory lint
-	$(PYTEST) -n $(JOBS) --ignore tests/real --ignore tests/gpu $(ARGS)
+	$(PYTEST) -n $(JOBS) --maxschedchunk 1 --ignore tests/real --ignore tests/gpu $(ARGS)
 
 lint: ## Run ruff and mypy, and check the layers and the complexity of kill/ and scan/
 	@tests/setup $(VENV) build test

@@ -13,7 +13,7 @@ Node.cheap_tcp = True
 
 
 def pytest_collection_modifyitems(items):
-    """A long test that starts last leaves the other workers idle."""
+    """A long test that starts last leaves the other workers idle. `make test` deals them out one by one."""
 
     def place(item):
         return next((rank for rank, start in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(start)), 0)
