@@ -642,6 +642,15 @@ def slurm_indexes(text: str) -> frozenset[int]:
     return frozenset(int(word) for word in text.split(",") if word.isdecimal() and len(word) < 6)
 
 
+_device_sets: dict[frozenset[str], frozenset[str]] = {}
+
+
+def device_set(*parts: Iterable[str]) -> frozenset[str]:
+    """All of these devices. A thousand workers hold the same ten, so equal sets are one object."""
+    union = frozenset[str]().union(*parts)
+    return _device_sets.setdefault(union, union)
+
+
 def gpu_numbers(devices: Iterable[str]) -> list[int]:
     """The N of each /dev/nvidiaN. nvidiactl, nvidia-uvm and kfd do not say which GPU they pin."""
     return sorted(int(name[6:]) for name in devices if name.startswith("nvidia") and name[6:].isdigit())

@@ -43,7 +43,7 @@ class Sweep(loop.Caller):
         self._is_a_command = hook.waits_for == table.EVERYTHING
         self._reporter = Reporter(hook, self.full.history, self.full.nvml, self.log, keeps_entries=self._is_a_command)
         self._next: Snapshot | None = None  # A scan that the loop has yet to get.
-        self._turns: list[Turn] = []  # The first and the latest.
+        self._turns: list[Turn] = []  # The latest, after the first if the hook sets the gauges.
         self._waited_for: dict[Key, Decision] = {}
         self._last_in_the_way = self._last_awaited = NEVER
         self._survivors: set[Key] = set()
@@ -114,7 +114,7 @@ class Sweep(loop.Caller):
 
     def after_signals(self, turn: Turn) -> float | None:
         snapshot, hook = turn.snapshot, turn.snapshot.hook
-        self._turns[1:] = [turn]
+        self._turns = [*self._turns[:1], turn] if hook.resumes else [turn]
         self.full.quick.running_jobs_sought = _jobs_to_keep_watching(turn)
         pinning = {each.leftover.owner_id for each in turn.awaited if wait.may_pin(each.leftover, snapshot)}
         self._reporter.after_signals(turn, pinning)

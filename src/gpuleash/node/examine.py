@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from gpuleash.model import Key, Process, gpu_numbers
+from gpuleash.model import Key, Process, device_set, gpu_numbers
 from gpuleash.node import blocked, deadline, fds, privilege, proc, script
 from gpuleash.node.gpus import Devices
 from gpuleash.node.proc import GONE
@@ -204,7 +204,7 @@ class _Reading:
         finally:
             self._tables = tables.of_thread
             self.facts.update(
-                devices=frozenset(name for table in tables.distinct for name in table.devices),
+                devices=device_set(*(table.devices for table in tables.distinct)),
                 sockets=frozenset(inode for table in tables.distinct for inode in table.sockets),
                 reads=frozenset(inode for table in tables.distinct for inode in table.reads.values()),
                 writes=frozenset(inode for table in tables.distinct for inode in table.writes.values()),
@@ -223,7 +223,7 @@ class _Reading:
             self._mapped = self._devices.in_maps(self._folder, thread, self._pace)
         named = any(each.name.startswith("cuda") for name, each in threads.items() if int(name) != self._process.pid)
         self.facts["has_context"] = "nvidia-uvm" in self._mapped or (named and "nvidia-uvm" in opened)
-        self.facts["devices"] = opened | self._mapped
+        self.facts["devices"] = device_set(opened, self._mapped)
 
     def _so_far(self) -> Process:
         return self._process.but(**self.facts)

@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 
+from gpuleash.model import device_set
 from gpuleash.node.deadline import TimeIsUp
 from gpuleash.node.proc import GONE
 
@@ -28,7 +29,7 @@ class Table:
     """What one fd table holds."""
 
     def __init__(self) -> None:
-        self.devices: set[str] = set()
+        self.devices = device_set()
         self.sockets: set[int] = set()  # Inodes.
         self.reads: dict[int, int] = {}  # By fd, the inode of a pipe.
         self.writes: dict[int, int] = {}
@@ -54,6 +55,8 @@ class Table:
         numbers = sorted(map(int, names))
         self.size, self.ends = len(numbers), numbers[:SAMPLE] + numbers[-SAMPLE:]
         self.free = sorted(set(range(self.size + SAMPLE)).difference(numbers))[:SAMPLE]
+        if self.size <= SMALL_TABLE:  # It is never checked, so its links would only take up memory.
+            self._links = {}
 
     def _read_fd(self, name: str, directory: int, devices: Devices) -> None:
         try:
@@ -75,7 +78,7 @@ class Table:
             if mode & stat.S_IWUSR:
                 self.writes[fd] = int(link[6:-1])
         elif name := devices.identify(link, os.stat(str(fd), dir_fd=directory)):
-            self.devices.add(name)
+            self.devices = device_set(self.devices, [name])
             devices.found_at[fd] = name
 
     def is_current(self, directory: int, devices: Devices, pace: Pace, has_run: bool) -> bool:

@@ -5,7 +5,17 @@ A GPU is the N of /dev/nvidiaN. To have one open is not to use it: every distrib
 
 from __future__ import annotations
 
-from gpuleash.model import UNKNOWN_GPUS, GpuMemory, Process, Site, Snapshot, Step, gpu_numbers, slurm_indexes
+from gpuleash.model import (
+    UNKNOWN_GPUS,
+    GpuMemory,
+    Process,
+    Site,
+    Snapshot,
+    Step,
+    device_set,
+    gpu_numbers,
+    slurm_indexes,
+)
 
 
 def pinned_by(process: Process, snapshot: Snapshot) -> frozenset[str]:
@@ -17,7 +27,7 @@ def pinned_by(process: Process, snapshot: Snapshot) -> frozenset[str]:
     if not gpus and not gpu_numbers(process.devices):  # nvidiactl alone can pin memory, and does not say where.
         return process.devices if snapshot.memory.unexplained else not_nvidias
     gpus = gpus or snapshot.memory.unexplained.intersection(gpu_numbers(process.devices))
-    return not_nvidias.union(f"nvidia{gpu}" for gpu in gpus)
+    return device_set(not_nvidias, (f"nvidia{gpu}" for gpu in gpus))
 
 
 def _listed(process: Process, memory: GpuMemory, snapshot: Snapshot) -> frozenset[int]:

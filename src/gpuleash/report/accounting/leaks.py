@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping
 
-from gpuleash.model import LONG_AGO, TERM, WORKED, Decision, Hook, Key, Note, Snapshot, Turn, gpu_numbers
+from gpuleash.model import LONG_AGO, TERM, WORKED, Decision, Hook, Key, Note, Snapshot, Turn, device_set, gpu_numbers
 from gpuleash.node import proc
 from gpuleash.node.gpu_memory import Readings, may_pin
 from gpuleash.node.gpus import label
@@ -64,10 +64,8 @@ class Accounting:
     def _follow(self, leftover: Decision, snapshot: Snapshot) -> None:
         leak, process = self._leaks[leftover.owner_id], leftover.process
         leak["mode"] = "enforce" if leftover.enforced else leftover.settings.mode
-        self._devices[process.key] = self._devices.get(process.key, frozenset()) | process.devices
-        self._pins[process.key] = self._pins.get(process.key, frozenset()) | (
-            leftover.pins if process.devices else set()
-        )
+        self._devices[process.key] = device_set(self._devices.get(process.key, ()), process.devices)
+        self._pins[process.key] = device_set(self._pins.get(process.key, ()), leftover.pins if process.devices else ())
         if process.devices and leftover.pins:
             leak["pinned_until"] = snapshot.now
             leak["gpus"] = sorted({*leak.get("gpus", ()), *gpu_numbers(leftover.pins)})
