@@ -52,7 +52,7 @@ def imported_by(module):
 
 def test_the_modules_that_decide_import_nothing_that_could_read_or_change_the_node():
     deciding = {path.stem for path in CHECKOUT.glob("src/gpuleash/kill/*.py")} - {"signal", "loop", "drain"}
-    allowed = ("__future__", "collections", "gpuleash.model", "gpuleash.scan.gpus")
+    allowed = ("__future__", "collections", "itertools", "gpuleash.model", "gpuleash.scan.gpus")
     allowed += tuple(f"gpuleash.kill.{name}" for name in deciding)
     names = {name for module in ("scan/gpus", *(f"kill/{name}" for name in deciding)) for name in imported_by(module)}
     assert "gpuleash.kill.owner" in names
