@@ -51,9 +51,11 @@ class Packed:
             lock_this_copy()
         try:
             with open(f"{{HERE}}/packed-{{part}}.{{sys.implementation.cache_tag}}", "rb", 0) as file:
-                self.modules.update(marshal.loads(file.read()))
+                packed = memoryview(file.read())  # Its slices are not copies.
         except FileNotFoundError:  # Python has been upgraded since the install.
-            pass
+            return
+        for name, (source, from_end) in marshal.loads(packed).items():
+            self.modules[name] = (source, packed[-from_end:])
 
     def find_spec(self, name, path=None, target=None):
         while self.unread and name not in self.modules and name.startswith("gpuleash"):
@@ -154,7 +156,9 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
             Path(scratch, name).write_bytes(data)
         options = ["-q", "--invalidation-mode", "unchecked-hash", "-d", str(destination), scratch]
         # Before 3.11 a set's order in a .pyc follows the hash seed, and every install would differ. -I ignores it.
-        command, env = [python, "-sS", "-m", "compileall", *options], {"PYTHONHASHSEED": "0"}
+        # Without column numbers there is less to load, and a traceback still has its lines.
+        env = {"PYTHONHASHSEED": "0", "PYTHONNODEBUGRANGES": "1"}
+        command = [python, "-sS", "-m", "compileall", *options]
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
@@ -162,14 +166,16 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
 
 
 def _packed(sources: list[Path], compiled: dict[Path, bytes]) -> dict[Path, bytes]:
+    """Each file is an index and then code. The index has each module's source, and how far from the end it starts."""
     tag, files = next(iter(compiled)).suffixes[0], {}
     parts = {part: [Path("gpuleash", f"{name}.py") for name in names.split()] for part, names in PACKED.items()}
     rest = (source for source in sources if not any(source in part for part in parts.values()))
     parts["sweep"] = [source for source in rest if source.parts[1:2] and source.parts[1] in SWEEP]
     for part, members in parts.items():
-        modules = {}
+        index, packed = {}, b""
         for source in members:
             name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
-            modules[name] = (str(source), compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:])
-        files[Path(f"packed-{part}{tag}")] = marshal.dumps(modules, 2)  # Its later versions are not reproducible.
+            packed = compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:] + packed
+            index[name] = (str(source), len(packed))
+        files[Path(f"packed-{part}{tag}")] = marshal.dumps(index, 2) + packed  # Later versions are not reproducible.
     return files
