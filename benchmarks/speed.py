@@ -136,7 +136,7 @@ def clean_step(product: Product) -> Iterator[Row]:
             return lambda: stopwatch(cluster, 10, f"srun --jobid={job} true", user="ana")[0][0]
 
         yield Row(
-            "A clean `srun true` in an allocation, against no shim", *in_turn(15, steps(leashed), steps(plain)), 1.5
+            "A clean `srun true` in an allocation, against no plugin", *in_turn(15, steps(leashed), steps(plain)), 1.5
         )
 
 
