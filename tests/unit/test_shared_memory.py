@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpuleash.node import proc, records
+from gpuleash.node import gpu_memory, proc, records
 from gpuleash.node.nvml import Gpu
 from gpuleash.report.accounting.release import Verifier
 from gpuleash.report.accounting.shared_memory import SharedMemory
@@ -70,3 +70,30 @@ def test_an_audit_counts_what_is_held_once_and_leaves_it_to_be_reclaimed(sweep):
     assert [audit(None).held_mib for audit in audits] == [7000, 0]
     del pinned[3]
     assert enforced().reclaimed_mib == 4000
+
+
+def test_a_neighbour_that_is_dying_does_not_hide_what_came_back(monkeypatch):
+    running, nvml = {100, 200}, Readings({})
+    monkeypatch.setattr(gpu_memory, "is_running", running.__contains__)
+    nvml.latest = [Gpu(0, used_mib=3000, blamed=((100, 1000), (200, 2000)))]
+    verifier = Verifier(nvml, SharedMemory(shared=False), pytest.fail)
+    verifier.note_before(1, {100: {"nvidia0"}})
+    running.clear()
+    nvml.latest = [Gpu(0, used_mib=2000, blamed=((200, 2000),))]
+    (release,) = verifier.releases(1, gone_at=0)
+    assert (release.reclaimed_mib, release.released) == (1000, True)
+
+
+def test_ranks_that_die_one_after_the_other_count_it_once(monkeypatch):
+    running, nvml, shared = {200}, Readings({}), SharedMemory(shared=False)
+    monkeypatch.setattr(gpu_memory, "is_running", running.__contains__)
+    first, second = (Verifier(nvml, shared, pytest.fail) for _ in range(2))
+    nvml.latest = [Gpu(0, used_mib=3000, blamed=((100, 1000), (200, 2000)))]
+    first.note_before(1, {101: {"nvidia0"}})
+    running.clear()
+    second.note_before(2, {201: {"nvidia0"}})
+    nvml.latest = [Gpu(0, used_mib=2000, blamed=((200, 2000),))]
+    releases = first.releases(1, gone_at=0)
+    nvml.latest = [Gpu(0, used_mib=0)]
+    releases += second.releases(2, gone_at=0)
+    assert sum(release.reclaimed_mib for release in releases) == 3000
