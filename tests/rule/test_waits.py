@@ -88,7 +88,8 @@ def test_who_waits_within_a_job(name):
         (prolog("0", site=Site(serial=True)), 2),
         (EPILOG | {"site": Site(serial=True)}, 5),
         (EPILOG, 100),
-        ({"call": {"limit": 5}}, 4.75),
+        ({"call": {"limit": 5}}, 4.5),
+        ({"call": {"limit": 0.5}}, 0.25),
     ],
 )
 def test_the_longest_wait(options, seconds):

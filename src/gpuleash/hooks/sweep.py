@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuleash.hooks import questions, table, tidy, wait
 from gpuleash.kill import activity, dead_ends, loop, owner, rule
 from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
-from gpuleash.node import deadline, records
+from gpuleash.node import deadline, proc, records
 from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
 from gpuleash.report import describe, health
@@ -125,7 +125,7 @@ class Sweep(loop.Caller):
         if snapshot.now > hook.time + hook.seconds:
             return None
         if self._has_work_left(in_the_way, turn):
-            return loop.USUAL_PAUSE if snapshot.settled else loop.SHORTEST_PAUSE
+            return self._pause_at_work(snapshot)
         return WATCHING_PAUSE if self._has_reason_to_watch(turn) else None
 
     # When the caller goes on
@@ -143,6 +143,11 @@ class Sweep(loop.Caller):
         self._tidy(turn)
         self._caller.release(self._exit_code)
         self.in_background = True
+
+    def _pause_at_work(self, snapshot: Snapshot) -> float:
+        """It does not sleep past the time to let the caller go on, or a step would end before its user is told."""
+        until_release = NEVER if self._caller.released else wait.latest_release(snapshot) - proc.now()
+        return loop.USUAL_PAUSE if snapshot.settled and until_release > loop.USUAL_PAUSE else loop.SHORTEST_PAUSE
 
     # When the sweep is over
 

@@ -10,7 +10,7 @@ from gpuleash.scan import gpus
 REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
 SERIAL_SECONDS = 2.0  # Under PrologFlags=Serial, a hook that waits keeps every other job's Prolog waiting.
 MARGIN_SECONDS = 5.0  # Of srun's patience, for the site's other Prologs.
-TELL_SECONDS = 0.25  # Of the shim's wait, to tell the user.
+TELL_SECONDS = 0.5  # Of the shim's wait, for one more scan and to tell the user.
 
 
 def latest_release(snapshot: Snapshot) -> float:
@@ -23,7 +23,7 @@ def latest_release(snapshot: Snapshot) -> float:
     if hook.closes_job:
         chosen = snapshot.settings.of_partition(None)
         return hook.time + chosen.grace_seconds + chosen.kill_wait_seconds + 2 * REST_SECONDS
-    return hook.time + hook.limit - TELL_SECONDS if hook.closes_step else NEVER
+    return hook.time + max(hook.limit - TELL_SECONDS, hook.limit / 2) if hook.closes_step else NEVER
 
 
 def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
