@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from cluster.scenes import FOR_EVER, act, step
+from lab.waiting import until
 
 WORK = {  # How each leaves its task, and what it does once the task is over. An idle one would go after 5 s.
     "unix-peer": ("detach()", "call('store', 'sleep(8)')"),
@@ -13,7 +14,7 @@ WORK = {  # How each leaves its task, and what it does once the task is over. An
     "child": ("detach()", "start('its-child', 'ready(); write(8)').wait()"),
     "grandchild": ("detach()", "os.system('act its-grandchild compute\\\\(8\\\\); true')"),
     "computes": ("detach()", "compute(8)"),
-    "long-pause": ("detach()", "write(3); sleep(6); write(0.1)"),
+    "long-pause": ("detach()", "write(unless='seen'); write(0.1); sleep(6); write(0.1)"),
     "first-pause": ("detach()", "sleep(3); write(1)"),
     "forked-pauses": ("fork()", "write(3); [(sleep(1), write(0.1)) for _ in range(4)]"),
     "listens": ("detach(); listen('7001')", "write(8)"),
@@ -25,12 +26,26 @@ ENDINGS = {
 }
 
 
+def complete_once_seen(cluster, script):
+    """Only work that gpuleash has seen earns a long pause, and a busy node is late with its first look."""
+
+    def is_watched():
+        verdicts = [event for event in cluster.log("verdict") if event["action"] == "end"]
+        return verdicts or "gpuleash: waiting for" in cluster.read(f"slurm-{job}.out")
+
+    job = cluster.submit(script)
+    until(is_watched, "a first look at the leftovers")
+    cluster.write("seen", "")
+    cluster.wait_gone(job)
+    assert cluster.job_state(job) == "COMPLETED"
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_work_that_pauses_or_waits_finishes_with_no_signal(boot, ending):
     cluster = boot("GraceSeconds=60")
     cluster.ok(act("store", "detach(); listen('store'); listen('7000'); ready(); idle()"), "ben")
     actors = [act(name, f"{how}; gpu(); ready(); until('go'); {work}; done()") for name, (how, work) in WORK.items()]
-    cluster.complete(ENDINGS[ending]("\n".join([*actors, "touch go"])))
+    complete_once_seen(cluster, ENDINGS[ending]("\n".join([*actors, "touch go"])))
     assert [name for name in WORK if cluster.signals(name) or not cluster.exists(f"{name}.done")] == []
 
 
@@ -38,7 +53,7 @@ def test_work_with_no_gpu_finishes_in_the_background_with_no_signal(boot):
     cluster = boot("GraceSeconds=60")
     cluster.ok(act("store", "detach(); listen('store'); listen('7000'); ready(); idle()"), "ben")
     actors = [act(name, f"{how}; ready(); until('go'); {work}; done()") for name, (how, work) in WORK.items()]
-    cluster.complete("\n".join([*actors, "touch go"]))
+    complete_once_seen(cluster, "\n".join([*actors, "touch go"]))
     for name in WORK:
         cluster.wait_dead(cluster.pid(name))
     assert [name for name in WORK if cluster.signals(name) or not cluster.exists(f"{name}.done")] == []
