@@ -40,14 +40,15 @@ class Accounting:
         return bool(self._gone_at)
 
     def note(self, turn: Turn) -> set[Key]:
-        """Call it before any signal. Returns the leftovers that no sweep has logged yet."""
+        """Call it before any signal, if there is time. Returns the leftovers that no sweep has logged yet."""
         self._present, fresh = {each.process.key: each for each in turn.owned}, set()
         received = self._take_over({each.owner_id for each in turn.owned} - self._leaks.keys())
         holders: dict[int, list[Decision]] = {}
+        signalled = {each.leftover.process.key for each in turn.sent}
         for leftover in sorted(turn.owned, key=lambda each: not each.process.devices):  # A holder names the leak.
             key, owner = leftover.process.key, leftover.owner_id
-            if not (self._is_uncounted(key) or proc.is_alive(*key)):  # Another sweep may have counted it meanwhile.
-                continue
+            if not (key in signalled or self._is_uncounted(key) or proc.is_alive(*key)):
+                continue  # Another sweep may have counted it meanwhile.
             if owner not in self._leaks:
                 self._leaks[owner] = received[owner] or _describe(leftover, turn.snapshot)
                 self._write(owner)
