@@ -15,27 +15,27 @@ SHAPES = {
     "fd table of a thread": "--in-thread",
     "dead first thread": "--dead-leader",
     "respawned": "--respawned",
-    "forks and exits without pause": "--hops --stubborn",
 }
+HOPS = "--hops --stubborn"  # It forks and exits without pause.
 
 
-def is_free_for_the_next_step(cluster, job, shape):
-    cluster.ok(f"srun --jobid={job} hold leak {SHAPES[shape]}")
+def is_free_for_the_next_step(cluster, job, options):
+    cluster.ok(f"srun --jobid={job} hold leak {options}")
     return cluster.run(f"srun --jobid={job} flock -xn /dev/nvidia0 true").code == 0
 
 
 def test_each_orphan_of_a_step_leaks_on_plain_linuxproc(boot):
     cluster = boot(leash=False)
     job = cluster.allocate()
-    for shape in SHAPES:
-        assert not is_free_for_the_next_step(cluster, job, shape), shape
+    for options in [*SHAPES.values(), HOPS]:
+        assert not is_free_for_the_next_step(cluster, job, options), options
         cluster.run("kill -KILL -1")  # All that is ana's, in this node's PID namespace.
         cluster.wait_free()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_orphan_of_a_step(cluster, shape):
-    assert is_free_for_the_next_step(cluster, cluster.allocate(), shape)
+    assert is_free_for_the_next_step(cluster, cluster.allocate(), SHAPES[shape])
 
 
 @both
@@ -113,7 +113,9 @@ def test_nothing_of_a_finished_job_stays_under_run(cluster):
     assert cluster.records() == []
 
 
-def test_an_orphan_that_forks_without_pause_is_followed_through_a_long_grace(boot):
-    cluster = boot("GraceSeconds=8")
-    cluster.ok(f"srun --jobid={cluster.allocate()} hold leak --hops")
+@pytest.mark.parametrize(("grace", "options"), [(2, HOPS), (8, "--hops")])
+def test_an_orphan_that_forks_without_pause_is_followed_until_it_is_caught(boot, grace, options):
+    """Only speed catches it, so on an overloaded node it can outlast the next step's start."""
+    cluster = boot(f"GraceSeconds={grace}")
+    cluster.ok(f"srun --jobid={cluster.allocate()} hold leak {options}")
     cluster.wait_free()

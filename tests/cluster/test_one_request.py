@@ -17,7 +17,6 @@ LAUNCHERS = {  # What each does on SIGTERM.
     "relays-late": "sleep(1.5); rank.terminate(); rank.wait()",
     "relays-and-exits": "rank.terminate()",
     "signals-its-group": "os.killpg(0, signal.SIGTERM); rank.wait()",
-    "exits": "pass",
 }
 
 
@@ -34,13 +33,15 @@ def outcomes(cluster, names):
 def test_a_rank_gets_one_sigterm_whatever_its_launcher_does_with_its_own(boot, owner):
     cluster = boot("GraceSeconds=15")
     script = [launcher(name, then) for name, then in LAUNCHERS.items()]
+    # If a scan sees this launcher log its SIGTERM, its family has worked, and the rank gets only the last second.
+    script.append(launcher("exits", "pass", SAVER.format("write(0.2)")))
     middle = f"patient(); rank = start('nested', {SAVES!r}); ready(); asked(); {LAUNCHERS['relays']}"
     script.append(launcher("middle", LAUNCHERS["relays"], middle))
     shell = shlex.quote(act("under-sh", SAVES) + "; true")
     script.append(f"setsid -f sh -c {shell} &>/dev/null; await under-sh.pid")
     script.append(f"setsid -f timeout 900 {act('under-timeout', SAVES)} &>/dev/null; await under-timeout.pid")
     cluster.complete(OWNERS[owner]("\n".join(script)))
-    names = [*LAUNCHERS, "nested", "under-sh"]
+    names = [*LAUNCHERS, "exits", "nested", "under-sh"]
     assert outcomes(cluster, names) == dict.fromkeys(names, (["TERM"], True))
     # timeout signals its child and then its group, so the count is its own affair.
     assert all(cluster.pid("under-timeout") not in event["pids"] for event in cluster.log("signal"))
