@@ -205,6 +205,7 @@ class Hook(Frozen):
     step: int | None = None
     tasks: frozenset[int] = frozenset()  # Those that have just failed.
     limit: float = NEVER  # How long the shim waits. After SIGKILL, how long Slurm can wait without draining.
+    came_late: bool = False  # The shim had let its step end before the first scan was over.
 
     # For a command.
     only_job: int | None = None

@@ -2,6 +2,8 @@
 
 import json
 
+from cluster.scenes import act, precede_epilog_script, step, wait_sweeps
+
 FORGOTTEN = 9999  # The controller has no such job.
 
 
@@ -159,3 +161,17 @@ def test_what_a_spared_daemon_starts_for_later_steps_belongs_to_the_job(cluster)
     assert cluster.untouched("actor") and cluster.untouched("late")
     cluster.ok(f"scancel {job}")
     assert cluster.next_job_finds_gpus_free()
+
+
+def test_a_hook_that_first_looks_after_srun_has_returned_takes_only_the_steps_workers(cluster):
+    precede_epilog_script(cluster, f'[ -z "$GPULEASH_STEP" ] || until [ -e {cluster.home}/look ]; do sleep 0.1; done')
+    server = act("server", "detach(); ready(); until('open'); gpu(1); done(); idle()")
+    trainer = act("trainer", "gpu(0); fork(); ready(); idle()")
+    cluster.submit(f"{step(f'{server}; {trainer}')}; touch open; await end")
+    cluster.wait_file("server.done")
+    cluster.write("look", "")
+    cluster.wait_dead(cluster.pid("trainer"))
+    wait_sweeps(cluster)
+    assert cluster.untouched("server")
+    cluster.write("end", "")
+    cluster.wait_dead(cluster.pid("server"))

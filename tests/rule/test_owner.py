@@ -41,6 +41,7 @@ SCOPE_GPU = EPILOG | {"settings": {"scope": "gpu"}}
 AS_ANA = {"hook": table.REAP, "call": {"step": None, "only_uid": ANA}}
 FAILED_TASK = step(ended=None, failures=((1, 9, 70.0), (0, 9, 90.0))), stepd()
 OLD_SHIM = step(ended=None, gpus=None), stepd()
+LATE = {"call": {"came_late": True}}
 HIDDEN = process(ppid=11, name="a b")
 SIGNALLED_AT_90 = noted(SEEN, helper(), 85.0) | noted(TERM, helper(), 90.0)
 
@@ -109,6 +110,15 @@ TABLE = {
     "a late holder, if all that had no GPU is a leftover": (
         [process(), helper(), step()], {"had_no_gpu": frozenset({helper().key}), "history": noted(SEEN, helper())},
         "end step-over",
+    ),
+    "a holder that is first seen after srun has returned": ([process(), step()], LATE, "spare kept-for-job"),
+    "a worker that is": ([process(**WORKER, started=NOW), step()], LATE, "end step-over"),
+    "a worker that was forked since": ([process(**WORKER, started=NOW + TICK), step()], LATE, "spare kept-for-job"),
+    "a fork that may have made its context since": (
+        [process(**WORKER, has_context=True), step()], LATE, "spare kept-for-job",
+    ),
+    "a fork that has opened its GPU since": (
+        [process(**WORKER), step()], LATE | {"had_no_gpu": frozenset({process().key})}, "spare kept-for-job",
     ),
     "a holder of a killed slurmstepd": ([process(), step(ended=None)], HEALTH, "spare kept-for-job"),
     "--gpuleash=job": ([process(), KEPT], {}, "spare kept-for-job"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 
 from gpuleash import settings
 from gpuleash.hooks import clean, table, tidy
@@ -31,14 +32,16 @@ def main(script: str) -> int:
     if hook.watches_ranks:
         from gpuleash.hooks import rank_watch
 
-        rank_watch.watch(_this_call(hook), lambda call: _supervised(script, lambda caller: _run(call, caller)))
+        rank_watch.watch(_this_call(hook), lambda call: _supervised(script, hook, lambda caller: _run(call, caller)))
         return 0
-    return _supervised(script, lambda caller: _run(_this_call(hook), caller))
+    return _supervised(script, hook, lambda caller: _run(_this_call(hook), caller))
 
 
-def _supervised(script: str, work: Callable[[Caller], int]) -> int:
+def _supervised(script: str, hook: Hook, work: Callable[[Caller], int]) -> int:
     def guarded(caller: Caller) -> int:
-        _silence(2, DONE_FD if "GPULEASH_STEP" in os.environ else 1)
+        _silence(2)
+        if not hook.closes_step:  # That one keeps its step until it has looked, even if its supervisor is killed.
+            _silence(DONE_FD if "GPULEASH_STEP" in os.environ else 1)
         try:
             return work(caller)
         except Exception:
@@ -58,6 +61,13 @@ def _silence(*fds: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for fd in fds:
         os.dup2(null, fd)
+
+
+def _shim_has_stopped_waiting() -> bool:
+    """It closes its end of the pipe before it lets the step end."""
+    pipe = select.poll()
+    pipe.register(DONE_FD, select.POLLERR)
+    return bool(pipe.poll(0))
 
 
 def _this_call(hook: Hook) -> Hook:
@@ -89,6 +99,9 @@ def _run(hook: Hook, caller: Caller) -> int:
     told = _note_job(hook) if by_slurmd else None
     quick = QuickScan(hook, chosen, table.looks_at, told)
     snapshot = quick.scan()
+    if hook.closes_step:
+        quick.known = quick.known.but(hook=hook.but(came_late=_shim_has_stopped_waiting()))
+        _silence(DONE_FD)
     is_clean = clean.is_clean(snapshot, quick.walk.denied)
     may_have_left_something = not is_clean or any(p.job == hook.job or p.mark for p in snapshot.processes.values())
     if told and hook.closes_job and may_have_left_something:

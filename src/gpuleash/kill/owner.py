@@ -88,9 +88,16 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
         return False
     if was_or_follows_a_leftover(process, snapshot):
         return True
-    # A holder that turns up after the first scan may be a daemon's work, unless the step left no daemon.
-    left_no_daemon = all((*key, SEEN) in snapshot.history for key in snapshot.had_no_gpu)
-    return bool(process.devices) and snapshot.hook.closes(process) and left_no_daemon
+    return bool(process.devices) and snapshot.hook.closes(process) and _is_no_daemons_work(process, snapshot)
+
+
+def _is_no_daemons_work(holder: Process, snapshot: Snapshot) -> bool:
+    """Once srun has returned, the job may ask a daemon of that step to open a GPU, or to start a holder."""
+    if snapshot.hook.came_late:  # Nobody saw who held a GPU when the step ended, but a worker has from its birth.
+        is_a_worker = holder.forked and not (holder.has_context or holder.key in snapshot.had_no_gpu)
+        return is_a_worker and holder.started <= snapshot.hook.time
+    # The first scan shows who did. One that turns up later counts only if the step left no daemon.
+    return all((*key, SEEN) in snapshot.history for key in snapshot.had_no_gpu)
 
 
 def was_or_follows_a_leftover(process: Process, snapshot: Snapshot) -> bool:
