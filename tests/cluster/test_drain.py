@@ -125,6 +125,18 @@ def test_health_cleans_up_after_a_lost_epilog(boot):
     assert cluster.records() == []
 
 
+def test_a_job_whose_epilog_was_lost_too_shields_no_leftover_from_the_next_prolog(boot):
+    """With no NVML, the leftover may be on the GPU of its user's second job, for as long as that seems to run."""
+    cluster = boot(SETTINGS, {"Epilog": None}, nvml=False)
+    second = cluster.submit("touch began; await end")
+    cluster.wait_file("began")
+    cluster.complete("hold leak --gpu 1")
+    cluster.write("end", "")
+    cluster.wait_gone(second)
+    assert cluster.pinned(1)
+    assert cluster.next_job_finds_gpus_free()
+
+
 def test_slurmd_can_run_health_by_itself(boot, product):
     check = {"HealthCheckProgram": f"{product.prefix}/libexec/gpuleash/health", "HealthCheckInterval": 1}
     cluster = boot(SETTINGS, {"Epilog": None} | check)

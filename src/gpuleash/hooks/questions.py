@@ -18,8 +18,21 @@ def jobs_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[
     if hook.audits_records:  # After a lost Epilog, nothing else would ever ask.
         jobs.update(owner.running_jobs(snapshot), (job for job, _ in snapshot.records.rubbish))
         jobs.update(record.job for record in snapshot.records.every_job() if record.keep or record.awaits_epilog)
+    jobs = _in_doubt(jobs, snapshot)
+    return jobs | _in_doubt(_other_jobs_of_their_users(jobs, snapshot), snapshot)
+
+
+def _in_doubt(jobs: set[int], snapshot: Snapshot) -> set[int]:
+    hook = snapshot.hook
     wanted = (job for job in jobs - snapshot.answers.keys() if hook.only_job in (None, job))
     return {job for job in wanted if _seconds_with_no_step(job, snapshot) >= hook.asks_after}
+
+
+def _other_jobs_of_their_users(jobs: set[int], snapshot: Snapshot) -> set[int]:
+    """Whatever cost one job its Epilog may have cost these theirs, and they would seem to have its leftovers in use."""
+    running = owner.running_jobs(snapshot)
+    users = {running[job].uid for job in jobs & running.keys()}
+    return {job for job, each in running.items() if each.uid in users and job != snapshot.hook.job}
 
 
 def _seconds_with_no_step(job: int, snapshot: Snapshot) -> float:
