@@ -9,6 +9,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 from lab.cluster import Cluster
@@ -73,6 +74,27 @@ def make_trouble(cluster: Cluster, dice: random.Random, counts: Counter[str]) ->
     return (began, time.time()) if fault == "slurmd restarts" else None
 
 
+def pinned_within_the_limit(cluster: Cluster, seen: list[list[str]]) -> int:
+    """How many jobs found their GPU pinned by a leftover that had been spared for another job of its user.
+
+    A fork has every GPU open, and NVML does not say whose memory it keeps. docs/kill-rule.md states that limit.
+    """
+
+    def time_of(event: dict) -> float:
+        return datetime.strptime(event["time"], "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()
+
+    starts = [(what, int(job), gpu, float(at)) for what, job, gpu, at in seen if what in ("free", "pinned")]
+    last_signal = {pid: time_of(event) for event in cluster.log("signal") for pid in event["pids"]}
+    spared = [event for event in cluster.log("verdict") if event["reason"] == "on-jobs-gpu"]
+    count = 0
+    for gpu, found_at in ((gpu, at) for what, _, gpu, at in starts if what == "pinned"):
+        had_it = {job for _, job, its_gpu, at in starts if its_gpu == gpu and at < found_at}
+        count += any(
+            event["job"] in had_it and time_of(event) < found_at < last_signal.get(event["pid"], 0) for event in spared
+        )
+    return count
+
+
 def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str, int]]:
     """Returns what happened, and the counts that should all be 0."""
     dice, counts, away = random.Random(seed), Counter[str](), []
@@ -109,13 +131,15 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     counts.update({"jobs": jobs, "processes leaked": sum(made.values()), "processes logged": sum(logged.values())})
     counts.update({"checkpoints": said["saved"], "uses of a shared daemon": said["shared"]})
     counts.update({"late servers": said["served"], "sruns that met no slurmd": len(excused)})
+    within_limit = pinned_within_the_limit(cluster, seen)
+    counts.update({"GPUs found pinned by a leftover that was spared as in use": within_limit})
     return counts, {
         "jobs that never ran": jobs - len({job for what, job, *_ in seen if what == "ran"}),
         "checkpoints lost": said["saving"] - said["saved"],
         "signals to running work": said["harmed"] + sum(not cluster.untouched(name) for name in BYSTANDERS),
         "failed sruns": len(failures) - len(excused),
         "drains": len(cluster.log("drain")) + cluster.read("/var/log/slurmctld.log").count("DRAIN"),
-        "GPUs found pinned": said["pinned"] + sum(map(cluster.pinned, range(GPUS))),
+        "other GPUs found pinned": said["pinned"] - within_limit + sum(map(cluster.pinned, range(GPUS))),
         "jobs whose count in the log is not what they leaked": sum(made[job] != logged[job] for job in made | logged),
         "files gained under /run/gpuleash": sum(not name.startswith(theirs) for name in cluster.records()),
     }

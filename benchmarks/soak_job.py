@@ -185,8 +185,8 @@ def job() -> None:
     with open("plan") as plan:
         what, in_step, ending = plan.readlines()[int(os.environ["SLURM_ARRAY_TASK_ID"])].split()
     say("ran")
-    if "SLURM_JOB_GPUS" in os.environ and os.system(f"flock -xn {GPU} true"):
-        say("pinned")
+    if "SLURM_JOB_GPUS" in os.environ:
+        say("pinned" if os.system(f"flock -xn {GPU} true") else "free", int(MINOR))
     if in_step == "step":
         srun(what)
     elif ending == "exit":
