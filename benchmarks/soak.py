@@ -5,6 +5,7 @@ The seed fixes the jobs and the order of the faults. soak_job.py has what each k
 
 from __future__ import annotations
 
+import os
 import random
 import time
 from collections import Counter
@@ -21,7 +22,8 @@ from lab.waiting import until
 USERS = ("ana", "ben", "cleo")
 SETTINGS = "GraceSeconds=3"
 SLURM = {"MaxArraySize": 100000, "MinJobAge": 60}
-JOBS_PER_NODE = 500  # More jobs go to more clusters at once, as a node starts no job while an Epilog runs.
+JOBS_PER_NODE = 500  # More jobs go to more clusters, as a node starts no job while an Epilog runs.
+NODES_AT_ONCE = (os.cpu_count() or 1) + 1  # Enough to keep every core busy.
 FAULT_SECONDS = 8  # On average, between faults.
 STALL_SECONDS = 150
 BYSTANDERS = ("long-orphan", "login", "daemon")
@@ -156,10 +158,11 @@ def report(product: Product, jobs: int, seed: int) -> bool:
                 parts = ("seen", "/var/log/gpuleash.jsonl", "/var/log/slurmd.log", "/var/log/slurmctld.log")
                 story.write_text("\n".join([*map(cluster.read, parts), *cluster.records()]))
                 print(f"{ ({what: count for what, count in findings.items() if count}) }: see {story}", flush=True)
+            print(f"Node {number + 1} of {nodes} is done, after {time.monotonic() - began:.0f} s", flush=True)
             return counts, findings
 
     assert product.prefix  # Installed once, before the threads ask for it.
-    with ThreadPoolExecutor(10) as pool:
+    with ThreadPoolExecutor(NODES_AT_ONCE) as pool:
         results = list(pool.map(one_node, range(nodes)))
     print(f"\nSoak, seed {seed}, on {nodes} nodes, {time.monotonic() - began:.0f} s")
     for part in zip(*results):
