@@ -84,6 +84,28 @@ def test_a_neighbour_that_is_dying_does_not_hide_what_came_back(monkeypatch):
     assert (release.reclaimed_mib, release.released) == (1000, True)
 
 
+@pytest.mark.parametrize("looks", range(3))
+def test_a_neighbour_that_dies_as_the_memory_is_counted_changes_nothing(monkeypatch, looks):
+    nvml = Readings({})
+    monkeypatch.setattr(gpu_memory, "is_running", lambda pid: True)
+    nvml.latest = [Gpu(0, used_mib=3008, blamed=((100, 1000), (200, 2000)))]
+    verifier = Verifier(nvml, SharedMemory(shared=False), pytest.fail)
+    verifier.note_before(1, {100: {"nvidia0"}})
+    alive = iter([True] * looks)
+    monkeypatch.setattr(gpu_memory, "is_running", lambda pid: next(alive, False))
+    nvml.latest = [Gpu(0, used_mib=2008, blamed=((200, 2000),))]
+    assert verifier.releases(1, gone_at=0)[0].reclaimed_mib == 1000
+
+
+def test_a_holder_that_died_just_after_the_reading_held_its_memory_once(monkeypatch):
+    nvml = Readings({})
+    monkeypatch.setattr(gpu_memory, "is_running", lambda pid: False)
+    nvml.latest = [Gpu(0, used_mib=1000, blamed=((100, 1000),))]
+    verifier = Verifier(nvml, SharedMemory(shared=False), pytest.fail)
+    verifier.note_before(1, {100: {"nvidia0"}})
+    assert verifier.releases(1, gone_at=None)[0].held_mib == 1000
+
+
 def test_ranks_that_die_one_after_the_other_count_it_once(monkeypatch):
     running, nvml, shared = {200}, Readings({}), SharedMemory(shared=False)
     monkeypatch.setattr(gpu_memory, "is_running", running.__contains__)

@@ -9,7 +9,8 @@ from gpuleash.node import proc
 from gpuleash.node.history import HELPER, History
 from gpuleash.node.nvml import Gpu, Nvml, Unavailable
 
-FIRST_SECONDS = 1.5  # The longest that a signal waits for the first reading.
+FIRST_SECONDS = 1.5  # A signal waits for the first reading until its helper has been blocked for this long,
+BUSY_SECONDS = 5.0  # or this long in all.
 AGAIN_SECONDS = 0.5
 QUICK_SECONDS = 0.02
 STUCK_SECONDS = 5.0  # A helper that has outlived its sweep by this much is stuck in the driver.
@@ -31,7 +32,12 @@ def dead_pids(gpu: Gpu) -> list[int]:
 
 def unexplained_mib(gpu: Gpu) -> int | None:
     """Memory in use, less what NVML assigns to running processes. None where it gives no sizes."""
-    sizes = [size for pid, size in gpu.blamed if is_running(pid)]
+    return mib_beside_the_living(gpu, dead_pids(gpu))
+
+
+def mib_beside_the_living(gpu: Gpu, dead: Collection[int]) -> int | None:
+    """The same, for a caller that also uses `dead`. A pid that died between two looks would be counted twice."""
+    sizes = [size for pid, size in gpu.blamed if pid not in dead]
     if gpu.used_mib is None or gpu.unified or None in sizes:
         return None
     return max(0, gpu.used_mib - sum(filter(None, sizes)))
@@ -46,6 +52,16 @@ def may_pin(devices: Collection[str], gpu: int | None) -> bool:
     """nvidiactl or nvidia-uvm alone can pin memory, and does not say on which GPU."""
     numbers = gpu_numbers(set(devices))
     return gpu in numbers if numbers else any(name.startswith("nvidia") for name in devices)
+
+
+def _await_answer(session: Nvml, opened: float) -> None:
+    """A helper that has a CPU, or waits for one on a busy node, has not hung."""
+    ran_at = opened
+    while not session.is_ready(QUICK_SECONDS):
+        if (helper := proc.stat(session.pid)) and helper.state == "R":
+            ran_at = proc.now()
+        if proc.now() > min(ran_at + FIRST_SECONDS, opened + BUSY_SECONDS):
+            return
 
 
 class Readings:
@@ -76,6 +92,8 @@ class Readings:
     def first(self) -> list[Gpu]:
         """The latest reading, waiting a little if there is none yet."""
         self.open()
+        if not self.latest and self._session and self._session.is_asked:
+            _await_answer(self._session, self._opened or 0)
         return self.latest or self.read((self._opened or 0) + FIRST_SECONDS - proc.now())
 
     def read(self, seconds: float) -> list[Gpu]:

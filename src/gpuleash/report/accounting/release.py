@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuleash.model import gpu_numbers
 from gpuleash.node import proc
-from gpuleash.node.gpu_memory import IDLE_MIB, Readings, dead_pids, unexplained_mib
+from gpuleash.node.gpu_memory import IDLE_MIB, Readings, dead_pids, mib_beside_the_living
 from gpuleash.node.nvml import Gpu
 from gpuleash.report.accounting.shared_memory import SharedMemory
 
@@ -103,12 +103,13 @@ class Verifier:
 
 
 def _share_of(gpu: Gpu, minor: int, pids: frozenset[int], as_of: float) -> _Share:
-    loose = unexplained_mib(gpu)
-    held = None if loose is None else _listed_mib(gpu, pids) + loose
+    dead = dead_pids(gpu)
+    loose = mib_beside_the_living(gpu, dead)
+    held = None if loose is None else _listed_mib(gpu, pids.difference(dead)) + loose
     problem = "its memory is the system's, so no figure proves a release" if gpu.unified else gpu.problem
     if held is None and not problem:
         problem = "NVML gives no sizes for its processes"
-    return _Share(Release(minor, held, dead_pids=dead_pids(gpu), problem=problem), pids, loose or 0, as_of)
+    return _Share(Release(minor, held, dead_pids=dead, problem=problem), pids, loose or 0, as_of)
 
 
 def _listed_mib(gpu: Gpu, pids: frozenset[int]) -> int:
@@ -116,10 +117,10 @@ def _listed_mib(gpu: Gpu, pids: frozenset[int]) -> int:
 
 
 def _compare(share: _Share, gpu: Gpu, alone: bool) -> Release:
-    if (loose := unexplained_mib(gpu)) is None:
+    dead = frozenset(dead_pids(gpu))
+    if (loose := mib_beside_the_living(gpu, dead)) is None:
         return share.release._replace(problem=gpu.problem)
     own = _listed_mib(gpu, share.pids)
-    dead = frozenset(dead_pids(gpu))
     # If all that the leak held was under its own pids, a neighbour that has died since has none of it.
     accounted_for = dead if share.unexplained_mib <= IDLE_MIB else dead & share.pids
     remaining = own + max(0, loose - _listed_mib(gpu, accounted_for))
