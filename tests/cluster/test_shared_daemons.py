@@ -7,6 +7,18 @@ from lab.node import GPUS, MINORS, OWN_GPU
 from lab.waiting import until
 
 SECOND_GPU = MINORS[1]
+# `reap`, with a client that calls after the last scan before the signal.
+LATE_CALL = """
+import math, os, sys, time
+from gpuleash import cli
+from gpuleash.kill import loop, signal
+def prepare(sender, due):
+    while due and not os.path.exists("client.pid"):
+        open("call", "w").close()
+        time.sleep(0.05)
+signal.Sender.prepare, loop.STALE_SECONDS = prepare, math.inf
+sys.exit(cli.main(["reap"]))
+"""
 
 
 @pytest.fixture
@@ -289,3 +301,17 @@ def test_a_failed_tasks_server_goes_when_its_client_fails_too_while_a_third_task
     cluster.write("end-client", "")
     cluster.wait_free()
     assert cluster.untouched("third")
+
+
+def test_a_client_that_calls_between_the_scan_and_the_signal_keeps_its_server(boot):
+    cluster = boot("Mode=audit")
+    cluster.complete(server())
+    wait_sweeps(cluster)
+    second = cluster.submit(f"touch began; await call; {client()}", options="--gpuleash=job")  # So no hook stays.
+    cluster.wait_file("began")
+    wait_sweeps(cluster)
+    cluster.configure("GraceSeconds=0")
+    cluster.ok('python -c "$LATE_CALL"', "root", LATE_CALL=LATE_CALL)
+    assert cluster.exists("client.pid") and cluster.untouched("server")
+    end(cluster, second, "client")
+    assert not cluster.alive(cluster.pid("server"))

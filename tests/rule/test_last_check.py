@@ -1,9 +1,9 @@
-"""Settings and records are read again just before each signal, and what they then say can only spare."""
+"""Settings, records and connections are read again just before each signal, and what they then say can only spare."""
 
 import pytest
 
 from gpuleash.model import TERM
-from lab.scene import ANA, EPILOG, NOW, Disk, FakeSweep, job, process, scene, schedule, step
+from lab.scene import ANA, EPILOG, NOW, Disk, FakeSweep, connect, helper, job, process, scene, schedule, step
 
 OVERDUE = process(), step(ended=50.0), job(ended=50.0)
 BRAKES = {
@@ -52,6 +52,15 @@ def test_a_job_that_has_just_begun_keeps_what_works_for_it():
     assert one_turn(scene(*things, **EPILOG), scene(*things, job(2, began=NOW), **EPILOG))[0] == [101]
 
 
+def test_a_client_that_has_just_called_keeps_its_server():
+    def node(*calls):
+        things, options = connect(*OVERDUE, helper(of=2), step(2, 2), job(2), calls=calls, listening=[100], **EPILOG)
+        return scene(*things, passed_over=[101], **options)
+
+    assert one_turn(node(), node())[0] == [100]
+    assert one_turn(node(), node((101, 100)))[0] == []
+
+
 def test_a_record_that_has_gone_stops_the_signal():
     assert one_turn(scene(*OVERDUE, **EPILOG), scene(process(), **EPILOG))[0] == []
 
@@ -68,3 +77,12 @@ def test_a_scan_that_has_gone_stale_is_made_again_before_a_signal_and_only_once(
     assert (sent, sweep.pause) == ([], 0)
     sweep.turn(scene(*OVERDUE, **EPILOG))
     assert sent == [100]
+
+
+def test_a_leftover_is_noted_before_its_signal_even_after_a_stale_scan():
+    order = []
+    sweep = FakeSweep(Disk(), lambda: NOW + 1, lambda pid, *rest: order.append(f"signal {pid}") or True)
+    sweep.turn(scene(*OVERDUE, **EPILOG))
+    sweep.take_note = lambda turn: order.extend(f"note {each.process.pid}" for each in turn.owned)
+    sweep.turn(scene(process(101), *OVERDUE[1:], **EPILOG))
+    assert order == ["note 101", "signal 101"]

@@ -1,4 +1,4 @@
-"""Which leftovers a sweep counts, of those that have gone by the time that it notes them."""
+"""What a sweep counts, while other sweeps end leftovers and tidy the history beside it."""
 
 import pytest
 
@@ -11,15 +11,30 @@ from gpuleash.report.accounting.leaks import Accounting
 from gpuleash.report.log import Log
 from lab.scene import NOW, job, process, scene, step
 
+SNAPSHOT = scene(process(), step(), job(), call={"dry_run": True})
+LEFTOVER = rule.decide(SNAPSHOT)[0].but(enforced=True)
+FOUND = Turn(snapshot=SNAPSHOT, decisions=(LEFTOVER,), owned=(LEFTOVER,), planned=(), due=())
 
-@pytest.mark.parametrize("signalled", [True, False], ids=["by its own signal", "by another sweep's"])
-def test_a_leftover_that_went_before_it_was_noted(monkeypatch, signalled):
-    """After a signal has been put off once, the loop signals first and notes later."""
+
+@pytest.fixture
+def accounting():
+    history, log = History(shared=False), Log(SNAPSHOT.settings, "node1", "after-step", writes=False)
+    return Accounting(history, Readings(history, pytest.fail), log, SNAPSHOT.hook)
+
+
+@pytest.mark.parametrize("alive", [True, False])
+def test_a_leftover_that_went_before_it_was_noted_may_have_been_counted_by_another(monkeypatch, accounting, alive):
+    monkeypatch.setattr(proc, "is_alive", lambda *key: alive)
+    assert accounting.note(FOUND) == ({LEFTOVER.process.key} if alive else set())
+
+
+@pytest.mark.parametrize("outcome", ["ended", "finished"])
+def test_a_sweep_knows_whom_it_signalled_with_no_note_of_that_in_the_history(monkeypatch, accounting, outcome):
+    monkeypatch.setattr(proc, "is_alive", lambda *key: True)
+    accounting.note(FOUND)
+    accounting.note_signals(FOUND.but(sent=(Signal(leftover=LEFTOVER, kind=TERM, due=NOW),) * (outcome == "ended")))
     monkeypatch.setattr(proc, "is_alive", lambda *key: False)
-    snapshot = scene(process(), step(), job(), call={"dry_run": True})
-    (leftover,) = rule.decide(snapshot)
-    sent = (Signal(leftover=leftover, kind=TERM, due=NOW),) * signalled
-    turn = Turn(snapshot=snapshot, decisions=(leftover,), owned=(leftover,), planned=sent, due=sent, sent=sent)
-    history, log = History(shared=False), Log(snapshot.settings, "node1", "after-step", writes=False)
-    accounting = Accounting(history, Readings(history, pytest.fail), log, snapshot.hook)
-    assert accounting.note(turn) == ({leftover.process.key} if signalled else set())
+    gone = FOUND.but(decisions=(), owned=())
+    accounting.note(gone)
+    accounting.count(gone, but=(), last=True)
+    assert accounting.outcomes == {LEFTOVER.process.key: outcome}

@@ -106,6 +106,9 @@ class Sweep(loop.Caller):
     def reread(self, snapshot: Snapshot) -> Snapshot:
         return self.full.reread(snapshot)
 
+    def take_note(self, turn: Turn) -> None:
+        self._reporter.take_note(turn)
+
     def before_signals(self, turn: Turn) -> None:
         self._reporter.before_signals(turn)
 

@@ -46,8 +46,11 @@ class Caller:
         return snapshot
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
-        """The same processes, with the settings and the records as they are now."""
+        """The same processes, with their clients, the settings and the records as they are now."""
         return snapshot
+
+    def take_note(self, turn: Turn) -> None:
+        """Leave what another sweep needs to count these leftovers, should this one be killed after its signals."""
 
     def before_signals(self, turn: Turn) -> None:
         """Describe what is about to die. This may be slow, as the last check is yet to come."""
@@ -154,6 +157,7 @@ class Loop:
     def _signal(self, turn: Turn) -> Turn:
         """All that can be slow comes before the last check. It can put a signal off by one turn, and no more."""
         snapshot, due, was_stale = turn.snapshot, list(turn.due), self._was_stale
+        self._caller.take_note(turn)
         if not was_stale:
             self._caller.before_signals(turn)
         self._sender.prepare(due)

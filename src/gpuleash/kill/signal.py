@@ -15,11 +15,15 @@ from gpuleash.node.history import History
 
 
 def last_check(due: Sequence[Signal], snapshot: Snapshot, reread: Snapshot) -> list[Signal]:
-    """Those of the signals that the settings and the records still allow, as they are now. This can only spare."""
-    if (reread.settings, reread.records, reread.live) == (snapshot.settings, snapshot.records, snapshot.live):
+    """Those of the signals that the settings, the records and the connections still allow. This can only spare."""
+    if _what_is_reread(reread) == _what_is_reread(snapshot):
         return list(due)
     allowed = {decision.process.key for decision in rule.decide(reread) if decision.enforced}
     return [each for each in due if each.leftover.process.key in allowed]
+
+
+def _what_is_reread(snapshot: Snapshot) -> tuple[object, ...]:
+    return snapshot.settings, snapshot.records, snapshot.live, snapshot.sockets, snapshot.clients
 
 
 class Sender:

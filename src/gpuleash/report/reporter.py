@@ -25,24 +25,29 @@ class Reporter:
         self.events = Events(history, log, keeps_entries)
         self.job_output = JobOutput(history, hook)
         self._accounting = Accounting(history, nvml, log, hook)
-        self._noted: Turn | None = None
+        self._unlogged: set[Key] | None = None  # This turn's new leftovers, until its decisions are described.
         self._gone_at: dict[Key, float] = {}
+
+    def take_note(self, turn: Turn) -> None:
+        if self._hook.ends:
+            self._unlogged = self._accounting.note(turn)
 
     def before_signals(self, turn: Turn) -> None:
         """A dead process has no command line, and holds no memory."""
-        self._note(turn)
+        self._describe(turn)
         if any(each.kind == TERM or each.leftover.sigterm_at is not None for each in turn.due):
             self.events.write(turn.snapshot)
 
-    def _note(self, turn: Turn) -> None:
-        if self._hook.ends and not (self._noted and self._noted.snapshot is turn.snapshot):
-            self._noted = turn
-            self.events.note(turn.decisions, self._accounting.note(turn))
+    def _describe(self, turn: Turn) -> None:
+        if self._unlogged is not None:
+            self.events.note(turn.decisions, self._unlogged)
+            self._unlogged = None
 
     def after_signals(self, turn: Turn, pinning: Collection[int]) -> None:
         """`pinning` are the owners whose leftovers still pin memory, and are about to go."""
         self.job_output.of_signals(turn)
-        self._note(turn)
+        self._accounting.note_signals(turn)
+        self._describe(turn)
         self.events.write(turn.snapshot)
         self.events.signalled(turn)
         if self._hook.ends and turn.snapshot.settled:

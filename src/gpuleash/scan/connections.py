@@ -26,6 +26,13 @@ class Connections:
         self._look_for(peers - clients.keys(), {server.uid for server in servers}, snapshot)
         return snapshot.but(sockets=found, clients=clients | self._other_clients(tree, snapshot), tree=tree)
 
+    def reread(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot, with the clients that have called since. On a busy node a scan is seconds old by its signal."""
+        if not any(socket.listens for socket in snapshot.sockets.values()):
+            return snapshot
+        processes = {pid: _with_new_sockets(each) for pid, each in snapshot.processes.items()}
+        return self.add_to(snapshot.but(processes=processes))
+
     def _look_for(self, inodes: set[int], uids: set[int], snapshot: Snapshot) -> None:
         from gpuleash.node import sockets
 
@@ -50,6 +57,15 @@ class Connections:
                 tree.setdefault(client.pid, stepd_above(client, tree)[0])
             clients[inode] = tuple(client.pid for client in present) or ((UNKNOWN_PID,) if may_be_unread else ())
         return clients
+
+
+def _with_new_sockets(process: Process) -> Process:
+    """One that has not run since it was read has none."""
+    from gpuleash.node import sockets
+
+    if process.unseen or proc.cpu_used(process.pid) == process.cpu:
+        return process
+    return process.but(sockets=process.sockets.union(sockets.held_by(process.pid) or ()))
 
 
 def _holders_among(snapshot: Snapshot, inodes: set[int]) -> dict[int, tuple[int, ...]]:

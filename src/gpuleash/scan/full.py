@@ -57,7 +57,8 @@ class FullScan:
         return snapshot.but(memory=self.nvml.memory(opened))
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
-        """The same processes, with the settings, the records and the controller's answers as they are now."""
+        """The same processes, with their clients, the settings and the records as they are now."""
+        snapshot = self._connections.reread(snapshot)
         self._read_settings()
         return self._with_the_rest(self.quick.read_records(snapshot))
 

@@ -33,6 +33,7 @@ class Accounting:
         self._devices: dict[Key, frozenset[str]] = {}  # All that each process has been seen to hold.
         self._pins: dict[Key, frozenset[str]] = {}
         self._gone_at: dict[int, float] = {}  # By owner, while its memory is awaited.
+        self._signalled: set[Key] = set()
         self.outcomes: dict[Key, str] = {}
 
     @property
@@ -40,14 +41,13 @@ class Accounting:
         return bool(self._gone_at)
 
     def note(self, turn: Turn) -> set[Key]:
-        """Call it before any signal, if there is time. Returns the leftovers that no sweep has logged yet."""
+        """Call it before any signal. Returns the leftovers that no sweep has logged yet."""
         self._present, fresh = {each.process.key: each for each in turn.owned}, set()
         received = self._take_over({each.owner_id for each in turn.owned} - self._leaks.keys())
         holders: dict[int, list[Decision]] = {}
-        signalled = {each.leftover.process.key for each in turn.sent}
         for leftover in sorted(turn.owned, key=lambda each: not each.process.devices):  # A holder names the leak.
             key, owner = leftover.process.key, leftover.owner_id
-            if not (key in signalled or self._is_uncounted(key) or proc.is_alive(*key)):
+            if not (self._is_uncounted(key) or proc.is_alive(*key)):
                 continue  # Another sweep may have counted it meanwhile.
             if owner not in self._leaks:
                 self._leaks[owner] = received[owner] or _describe(leftover, turn.snapshot)
@@ -61,6 +61,10 @@ class Accounting:
         for owner, each in holders.items():
             self._verifier.note_before(owner, {one.process.pid: one.pins for one in each if one.process.devices})
         return fresh
+
+    def note_signals(self, turn: Turn) -> None:
+        """The history may forget them: where /run is full, another sweep takes a dead process's notes for litter."""
+        self._signalled.update(each.leftover.process.key for each in turn.sent)
 
     def _follow(self, leftover: Decision, snapshot: Snapshot) -> None:
         leak, process = self._leaks[leftover.owner_id], leftover.process
@@ -191,7 +195,7 @@ class Accounting:
             return self.outcomes[key]
         if proc.is_alive(*key):
             return LEFT if self._history.get(key, LOGGED[True]) and not self._hook.dry_run else WOULD_END
-        return ENDED if self._history.get(key, TERM) else FINISHED
+        return ENDED if key in self._signalled or self._history.get(key, TERM) else FINISHED
 
     def _held_and_pinned(self, leak: Leak, members: Mapping[Key, Note]) -> tuple[frozenset[str], frozenset[str]]:
         """The devices of these processes. For one that only an earlier sweep saw, the leak's record says which GPUs."""
