@@ -3,7 +3,7 @@
 import pytest
 
 from gpuleash.hooks import table
-from gpuleash.model import SEEN, Settings
+from gpuleash.model import SEEN, TERM, Settings
 from lab.scene import (
     ANA,
     HEALTH,
@@ -25,6 +25,8 @@ from lab.scene import (
 LIVE = step(ended=None), stepd()
 STUCK_WORKER = process(**WORKER | STUCK)
 BY_RANK = {"settings": {"reap_at": "rank"}}
+EXITING = helper(100, forked=True, exiting=True)
+SIGNALLED = BY_RANK | {"history": noted(SEEN, process()) | noted(TERM, process())}
 ENDS, STAYS = "end dead-rank", "spare dead-rank-worker"
 
 # What pid 100 is to the watcher.
@@ -46,6 +48,11 @@ TABLE = {
     "one that was, until it had SIGTERM": (
         [process(**WORKER), *LIVE], BY_RANK | {"history": noted(SEEN, process())}, ENDS,
     ),
+    "one that is exiting after its SIGTERM": ([EXITING, *LIVE], SIGNALLED, ENDS),
+    "one that is exiting by itself": ([EXITING, *LIVE], BY_RANK, "spare step-live"),
+    "one that has closed its GPU since": ([EXITING.but(exiting=False), *LIVE], SIGNALLED, "spare step-live"),
+    "one that has become another program": ([EXITING.but(forked=False), *LIVE], SIGNALLED, "spare step-live"),
+    "a task that is exiting": ([EXITING.but(ppid=11), *LIVE], SIGNALLED, "spare step-live"),
     "one that has yet to be shown a dead end": ([STUCK_WORKER.but(threads=2), *LIVE], BY_RANK, STAYS),
     "one with a context of its own": ([STUCK_WORKER.but(has_context=True), *LIVE], BY_RANK, "spare orphan"),
     "one whose rank lives": ([STUCK_WORKER.but(ppid=101), process(101, ppid=11), *LIVE], BY_RANK, "spare step-live"),

@@ -148,12 +148,20 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
 
 def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
     """ReapAt=rank. In a running step nobody knows how a rank ended, so its workers go only if they are dead ends."""
-    if not (snapshot.hook.watches_ranks and decision.reason == "dead-rank-worker" and _counts_dead_ranks(decision)):
+    if not (snapshot.hook.watches_ranks and _is_or_was_a_worker(decision, snapshot) and _counts_dead_ranks(decision)):
         return decision
     seen = snapshot.note(decision.process, SEEN)
     if seen is None and decision.dead_end_at > snapshot.now:
         return decision
     return decision.but(action=END, reason="dead-rank", since=seen.time if seen else snapshot.now)
+
+
+def _is_or_was_a_worker(decision: Decision, snapshot: Snapshot) -> bool:
+    """One that is exiting after its SIGTERM shows no fds, while the driver frees its GPU."""
+    process = decision.process
+    if (decision.reason, decision.evidence) == ("step-live", MARK) and process.forked and process.exiting:
+        return snapshot.note(process, TERM) is not None
+    return decision.reason == "dead-rank-worker"
 
 
 def _counts_dead_ranks(decision: Decision) -> bool:
