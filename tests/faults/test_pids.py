@@ -22,17 +22,27 @@ os.execvp(sys.argv[2], sys.argv[2:])
 
 # The leftover dies, and another process gets its pid, just after the sweep has chosen it.
 REUSE = f"""
-import os, subprocess, sys, time
+import os, sys, time
 from gpuleash import cli
 from gpuleash.node import proc
 from gpuleash.kill import signal
 send = signal.send
+def heir_takes(pid):
+    "It cannot while the pid is in use: by the dying leftover, or by a thread that a Slurm daemon has just started."
+    open("{NEXT_PID}", "w").write(str(pid - 1))
+    child = os.fork()
+    if os.getpid() == pid:
+        os.setuid(6001)
+        os.execvp("hold", ["hold", "heir", "--attached", "--gpu", "none"])
+    if child == 0:
+        os._exit(0)
+    if child != pid:
+        os.waitpid(child, 0)
+    return child == pid
 def late_send(pid, *rest):
     os.kill(pid, 9)
-    while os.path.exists(f"/proc/{{pid}}"):
+    while os.path.exists(f"/proc/{{pid}}") or not heir_takes(pid):
         time.sleep(0.01)
-    open("{NEXT_PID}", "w").write(str(pid - 1))
-    subprocess.Popen(["hold", "heir", "--attached", "--gpu", "none"], user=6001)
     while not os.path.exists("heir.pid"):
         time.sleep(0.01)
     return send(pid, *rest)
