@@ -127,6 +127,36 @@ def test_memory_that_only_a_daemon_could_hold_is_pointed_out(node):
     assert re.search("GPU 2: .*fallen off the bus", shown)
 
 
+HELPER_ENDS_ONCE_IT_IS_READ = """
+import os, sys, time
+from gpuleash.cli.status import census
+from gpuleash.node import proc
+from gpuleash.node.history import HELPER, History
+from gpuleash.scan.quick import QuickScan
+
+pid, history, scan = int(sys.argv[1]), History(shared=True), QuickScan.scan
+key = pid, proc.stat(pid).start
+history.add(key, HELPER)
+
+def scan_and_end_it(self):
+    snapshot = scan(self)
+    assert snapshot.processes[pid].devices
+    os.kill(pid, 9)
+    while proc.is_alive(*key):
+        time.sleep(0.01)
+    history.drop(key, HELPER)
+    return snapshot
+
+QuickScan.scan = scan_and_end_it
+print(*(holder["reason"] for holder in census.take()["gpus"][0]["holders"]))
+"""
+
+
+def test_a_sweeps_nvml_helper_that_ends_during_the_scan_is_not_taken_for_a_stray(node):
+    node.ok("hold helper", "root")
+    assert node.ok(f'python -c "$CODE" {node.pid("helper")}', "root", CODE=HELPER_ENDS_ONCE_IT_IS_READ) == "system"
+
+
 def test_a_hung_nvml_and_a_stopped_controller_do_not_hang_it(cluster):
     nvml.add_nvml(cluster, hang=1)
     cluster.ok("SLURM_JOB_ID=77 hold orphan")

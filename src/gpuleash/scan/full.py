@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 from gpuleash import settings
-from gpuleash.model import Process, Settings, Site, Snapshot, gpu_numbers
+from gpuleash.model import Key, Process, Settings, Site, Snapshot, gpu_numbers
 from gpuleash.node import gpu_order, proc, records, settings_file, slurmconf
 from gpuleash.node.gpu_memory import Readings
 from gpuleash.node.history import HELPER, History
@@ -37,11 +37,13 @@ class FullScan:
         self._has_sought_gpu_order = site.minors is not None
         self._adopters: frozenset[int] | None = None
         self._started_from = _ancestors()
+        self._helpers: set[Key] = set()
         self._read_settings()
 
     def scan(self, first: Snapshot | None = None) -> Snapshot:
         """`first` is a quick scan that has only just been made."""
         self._read_settings()
+        self._read_history()
         snapshot = first.but(hook=self.quick.known.hook) if first else self.quick.scan()
         if any(process.devices for process in snapshot.processes.values()):
             self.find_gpu_order()
@@ -63,9 +65,9 @@ class FullScan:
         return self._with_the_rest(self.quick.read_records(snapshot))
 
     def _with_the_rest(self, snapshot: Snapshot) -> Snapshot:
-        self.history.refresh()
+        self._read_history()
         known, me = self.quick.known, os.getpid()
-        helpers = {pid for pid, process in snapshot.tree.items() if process.ppid == me}
+        helpers = {pid for pid, process in snapshot.tree.items() if process.ppid == me or process.key in self._helpers}
         snapshot = snapshot.but(
             settings=known.settings,
             site=known.site,
@@ -74,9 +76,14 @@ class FullScan:
             jobs_of=known.jobs_of,
             jobs_asked_at=known.jobs_asked_at,
             history=dict(self.history.notes),
-            own=frozenset({me, *self._started_from, *helpers, *self.history.living(HELPER)}),
+            own=frozenset({me, *self._started_from, *helpers}),
         )
         return self._exemptions.add_to(snapshot)
+
+    def _read_history(self) -> None:
+        """Before and after the processes are read: another sweep's NVML helper may end meanwhile, and lose its note."""
+        self.history.refresh()
+        self._helpers.update((pid, start) for pid, start, kind in self.history.notes if kind == HELPER)
 
     def find_gpu_order(self) -> Site:
         """Find out which device each of Slurm's indexes stands for, unless that has been tried."""
