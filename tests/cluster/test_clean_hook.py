@@ -14,6 +14,7 @@ def test_it_lists_proc_once_and_leaves_live_jobs_the_network_and_heavy_imports_a
     trace = cluster.read("trace")
     assert len(re.findall(r'open\w*\(.*"/proc", ', trace)) == 1
     assert f"/proc/{live[0]}/limits" in trace
+    assert f"/proc/{live[1]}/limits" not in trace  # Its slurmstepd's list of children accounts for it.
     assert not re.search(rf"/proc/({live[0]}|{live[1]})\b.*(fd|maps|environ)\b", trace)
     assert not re.search(r"connect\(|psutil|pynvml|pyslurm|squeue|scontrol|gpuleash/(__pycache__/)?cli", trace)
 

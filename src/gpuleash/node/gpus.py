@@ -27,16 +27,17 @@ class Devices:
     """The node's GPU device files, by their names under /dev. A path is the user's text, and identifies nothing."""
 
     def __init__(self, globs: tuple[str, ...] = ()) -> None:
-        paths = [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith("nvidia") or name in BUILT_IN]
+        entries = [entry for entry in os.scandir("/dev") if entry.name.startswith("nvidia") or entry.name in BUILT_IN]
+        paths = [os.path.realpath(entry) if entry.is_symlink() else entry.path for entry in entries]
         if globs:
             import glob
 
-            paths += [path for pattern in globs for path in glob.glob(pattern)]
+            paths += [os.path.realpath(path) for pattern in globs for path in glob.glob(pattern)]
         self.files: dict[str, os.stat_result] = {}
         for path in paths:
             try:
                 if stat.S_ISCHR((info := os.stat(path)).st_mode):
-                    self.files[os.path.realpath(path).removeprefix("/dev/")] = info
+                    self.files[path.removeprefix("/dev/")] = info
             except OSError:
                 continue
         self.found_at: dict[int, str] = {}  # The fd numbers under which any process has had one of them.

@@ -77,6 +77,7 @@ class Walk:
         """
         self._steps, self._sought, self._seeks_unmarked, self._everything = steps, sought, seeks_unmarked, everything
         self._sought_stepds = {steps[step].stepd for step in sought}
+        self._other_stepds = set() if everything else {steps[step].stepd for step in live} - self._sought_stepds
         if self._listed_for != (sought, sought & live) or proc.now() > self._listed_at + LIST_SECONDS:
             self._listed_for, self._listed_at, self._newest = (sought, sought & live), proc.now(), 0
         earlier = list(self.found)
@@ -109,6 +110,8 @@ class Walk:
 
     def _visit_every_pid(self) -> bool:
         self._accounted = set(proc.kernel_threads())
+        for stepd, _ in self._other_stepds:  # One read accounts for a running step's tasks and canaries.
+            self._accounted.update([stepd, *proc.children(stepd)])
         return self._visit_all(proc.pids())
 
     def _visit_pids_after(self, known: int, recheck: bool, is_early: bool) -> bool:
