@@ -1,4 +1,5 @@
 import contextlib
+import zlib
 
 import pytest
 
@@ -7,16 +8,21 @@ from lab.node import Node
 from lab.product import Product
 from lab.terminal import Terminal
 
-SLOWEST_FIRST = ("tests/packaging/", "tests/cluster/test_soak", "tests/faults/", "tests/cluster/", "tests/")
+LONG = ("tests/packaging/", "tests/cluster/test_soak")
+# These keep their order. Those of doctor share a cluster, and the tables are short enough to fill the last gaps.
+LAST = ("tests/commands/test_doctor.py", "tests/rule/", "tests/unit/", "tests/real/", "tests/gpu/")
 
 Node.cheap_tcp = True
 
 
 def pytest_collection_modifyitems(items):
-    """A long test that starts last leaves the other workers idle. `make test` deals them out one by one."""
+    """Keep the cores busy: mix tests that mostly wait with tests that mostly compute, and start no long one late."""
 
     def place(item):
-        return next((rank for rank, start in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(start)), 0)
+        if item.nodeid.startswith(LAST):
+            return 1
+        scattered = zlib.crc32(item.nodeid.encode()) / 2**32
+        return scattered * 0.7 if item.nodeid.startswith(LONG) else scattered
 
     items.sort(key=place)
 
