@@ -30,11 +30,9 @@ def install(product, tmp_path, monkeypatch):
             return Product(cache.directory_for("release", commit, sys.executable))
 
     def install(node, release):
-        shim = f"{product.prefix}/lib/gpuleash/spank_gpuleash.so"
-        if release == THIS:
-            node.ok(f"{product.command} install --prefix {PREFIX} --shim {shim}", "root")
-        else:
-            node.ok(f"{earlier_release(release).command} install --prefix {PREFIX}", "root")
+        built = product if release == THIS else earlier_release(release)
+        shim = f"{built.prefix}/lib/gpuleash/spank_gpuleash.so"
+        node.ok(f"{built.command} install --prefix {PREFIX} --shim {shim}", "root")
 
     return install
 

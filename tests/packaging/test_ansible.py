@@ -10,17 +10,20 @@ INCLUDE = "include /usr/share/gpuleash/plugstack.conf\n"
 INVENTORY = (
     "[gpu_nodes]\nnode1 ansible_connection=local ansible_python_interpreter=/usr/bin/python3 ansible_become=no\n"
 )
+# By default Ansible looks for a task's result every millisecond, and compresses each module.
+QUICKER = "[defaults]\npipelining=yes\ninternal_poll_interval=0.05\nmodule_compression=ZIP_STORED\n"
 
 
 @pytest.fixture
 def play(admin, package):
     """Runs the playbook on the node. Returns its output."""
     admin.cluster.write("inventory", INVENTORY)
+    admin.cluster.write("quicker.cfg", QUICKER)
 
     def run(options="", version="1.0", **variables):
         variables = json.dumps({"gpuleash_package": str(package("deb", version)), **variables})
         command = f'ansible-playbook -i inventory {options} -e "$VARIABLES" {CHECKOUT}/packaging/ansible/gpuleash.yml'
-        return admin.cluster.start(command, "root", VARIABLES=variables, ANSIBLE_PIPELINING="1").wait(600).out
+        return admin.cluster.start(command, "root", VARIABLES=variables, ANSIBLE_CONFIG="quicker.cfg").wait(600).out
 
     return run
 
