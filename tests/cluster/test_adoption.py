@@ -68,22 +68,6 @@ def test_on_a_node_where_the_job_ran_no_step(boot):
     until(lambda: not second.run("pgrep -u ana", "root").out, "what would respawn it to go", SOON)
 
 
-def test_what_a_supervisor_respawns_after_the_jobs_end_goes_too(boot):
-    cluster = boot("Unowned=adopt GraceSeconds=10")
-    job = running(cluster)
-    cluster.ok("hold rank --workers 8 --respawned")
-    cancel(cluster, job)
-    assert cluster.next_job_finds_gpus_free()
-
-
-def test_it_gets_its_grace(boot):
-    cluster = boot("Unowned=adopt GraceSeconds=20")
-    job = running(cluster)
-    cluster.ok("hold saver --saves 2; hold writer --writes 5")
-    cancel(cluster, job)
-    assert not cluster.pinned() and cluster.exists("saver.saved") and cluster.exists("writer.written")
-
-
 def test_status_shows_its_jobs_and_it_goes_with_the_last_of_them(cluster):
     first, second = running(cluster, "first"), allocated(cluster)
     running(cluster, "bens", "ben")

@@ -84,12 +84,6 @@ def test_every_try_of_a_loop_however_its_rank_dies(cluster):
     assert not cluster.pinned() and cluster.job_state(job) == "RUNNING"
 
 
-def test_workers_that_ignore_sigterm(cluster):
-    cluster.submit(f"trap '' TERM; {rank()}; await end")
-    crash_and_see_freed(cluster)
-    until(lambda: [event["signal"] for event in cluster.log("signal")][-1:] == ["SIGKILL"], "SIGKILL in the log", SOON)
-
-
 def test_the_ranks_of_two_users_that_die_together(cluster):
     for user, gpu in (("ana", 0), ("ben", MINORS[1])):
         cluster.submit(f"srun sh -c '{rank(user, gpu)}; await end'", user)

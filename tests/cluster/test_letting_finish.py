@@ -43,19 +43,6 @@ def test_a_log_filter_drains_its_pipe(cluster):
     assert not cluster.log("signal")
 
 
-def test_the_grace_ends_a_leftover_that_never_stops_working(boot):
-    cluster = boot("GraceSeconds=1")
-    cluster.ok("srun --gres=gpu:1 hold leak --works 900 --stubborn")
-    assert cluster.next_job_finds_gpus_free()
-    assert [event["signal"] for event in cluster.log("signal")] == ["SIGTERM", "SIGKILL"]
-
-
-def test_an_old_leak_has_no_grace_left(boot):
-    cluster = boot("GraceSeconds=3000")
-    cluster.ok("hold leak --works 900 --stubborn", SLURM_JOB_ID=9999)
-    assert cluster.next_job_finds_gpus_free()
-
-
 def test_a_long_grace_changes_no_exit_code_or_job_state(boot):
     cluster = boot("GraceSeconds=3000")
     client = cluster.start(

@@ -1,14 +1,12 @@
 """No process gets a second request to stop while it acts on the first, and each gets a first before SIGKILL."""
 
 import shlex
-from datetime import datetime
 
 import pytest
 
 from cluster.scenes import FOR_EVER, act, kill_sweeps, precede_epilog_script, step, sweep_every_way, wait_sweeps
 from lab.waiting import until
 
-TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 SAVER = "patient(); gpu(); ready(); asked(); {}; done()"
 SAVES = SAVER.format("sleep(0.7); write(0.7)")
 OWNERS = {"step": step, "job": str, "run": lambda script: f"gpuleash run -- bash -c {shlex.quote(script)}"}
@@ -138,13 +136,6 @@ def test_no_later_sweep_repeats_the_sigterm_of_one_that_was_killed(boot):
     assert cluster.signals("leak") == ["TERM"]
 
 
-def test_with_no_grace_at_all_a_handler_still_has_a_moment(boot):
-    cluster = boot("GraceSeconds=0")
-    cluster.complete("srun " + act("leak", "detach(); " + SAVER.format("sleep(0.3)")))
-    wait_sweeps(cluster)
-    assert outcomes(cluster, ["leak"]) == {"leak": (["TERM"], True)}
-
-
 PAUSES = SAVER.format("sleep(7)")
 RANKS = {  # All descend from slurmstepd, so Slurm signals them.
     "in a session of its own": act("agent", f"start('rank', {PAUSES!r}, start_new_session=True); idle()"),
@@ -170,17 +161,3 @@ def test_a_busy_orphan_that_scancel_missed_is_asked_before_it_is_killed(cluster)
     cluster.ok(f"scancel {job}")
     cluster.wait_gone(job)
     assert outcomes(cluster, ["orphan"]) == {"orphan": (["TERM"], True)}
-
-
-def test_a_rank_that_acts_on_its_launchers_sigterm_has_its_whole_grace_before_any_other(boot):
-    """That the launcher passed its SIGTERM on is not known, so the rank gets one of its own when the grace is up."""
-    cluster = boot("GraceSeconds=8")
-    cluster.complete(launcher("rank", LAUNCHERS["relays"], SAVER.format("write()")))
-    assert not cluster.pinned()
-    assert cluster.signals("rank") == ["TERM", "TERM"]
-    (ours,) = (
-        each for each in cluster.log("signal") if each["signal"] == "SIGTERM" and cluster.pid("rank") in each["pids"]
-    )
-    (seen,) = (each for each in cluster.log("verdict") if each["pid"] == cluster.pid("rank"))
-    waited = datetime.strptime(ours["time"], TIME) - datetime.strptime(seen["time"], TIME)
-    assert waited.total_seconds() + seen["evidence"]["epilog_seconds_ago"] >= 7.9

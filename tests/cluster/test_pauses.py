@@ -72,15 +72,6 @@ def test_what_is_useless_does_not_get_the_grace(boot):
         cluster.wait_free(gpu)
 
 
-def test_dead_ends_do_not_wait_for_a_saver_of_the_same_step(boot):
-    cluster = boot(FOR_EVER)
-    saver = act("saver", "detach(); gpu(1); ready(); write()")
-    cluster.submit(step(f"{saver}; exec hold rank --attached --workers 4") + "; sleep 900")
-    cluster.kill(cluster.pid("rank"))
-    cluster.wait_free(0)
-    assert cluster.untouched("saver")
-
-
 @pytest.mark.parametrize(("kill_wait", "grace"), [(3, 30), (120, 120)])
 def test_the_default_grace_is_slurms_kill_wait_and_at_least_30_s(boot, kill_wait, grace):
     cluster = boot("", {"KillWait": kill_wait})

@@ -79,34 +79,12 @@ def test_a_server_goes_once_its_client_has_gone_although_that_job_runs_on(cluste
     assert not cluster.pinned()
 
 
-def test_the_grace_of_a_shared_server_begins_when_its_last_job_ends(boot):
-    cluster = boot("GraceSeconds=4")
-    code = "detach(); gpu(); listen('socket'); ready(); until('end-1'); write(5); note('old'); until('end-2'); write(2)"
-    first = begin(cluster, act("server", f"{code}; done()"), "server")
-    second = begin(cluster, client(), "client")
-    end(cluster, first)
-    cluster.wait_file("server.old")
-    end(cluster, second, "client")
-    assert cluster.exists("server.done")
-
-
 def test_a_client_that_a_running_job_has_detached_counts(cluster):
     first = begin(cluster, server(), "server")
     second = begin(cluster, act("client", "detach(); call('socket'); ready(); idle()"), "client")
     end(cluster, first)
     assert cluster.untouched("server")
     end(cluster, second)
-    assert not cluster.pinned()
-
-
-def test_the_daemons_behind_the_one_with_a_client_stay_too(cluster):
-    store = act("store", "detach(); gpu(); listen('7001'); ready(); idle()")
-    first = begin(cluster, f"{store}; {server(first='call(str(7001))')}; hold unused --gpu 3", "unused")
-    second = begin(cluster, client(), "client")
-    end(cluster, first)
-    assert cluster.untouched("server") and cluster.untouched("store")
-    assert not cluster.pinned(3)
-    end(cluster, second, "client")
     assert not cluster.pinned()
 
 

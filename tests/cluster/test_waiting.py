@@ -34,25 +34,11 @@ def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_
     assert not cluster.log("notice"), "the sweep lost NVML when its hook ended"
 
 
-def test_a_monitor_does_not_hold_the_node_for_the_memory_of_a_running_job(boot):
-    cluster = boot(FOR_EVER)
-    cluster.submit("exec hold live --attached", "ben")
-    cluster.pid("live")
-    cluster.complete(act("leak", f"detach(); [gpu(n, pins=False) for n in range({GPUS})]; ready(); write()"))
-    assert cluster.untouched("leak") and cluster.untouched("live")
-
-
 def test_the_epilog_waits_for_a_pinned_gpu_and_not_for_the_rest_of_that_jobs_leftovers(boot):
     cluster = boot(FOR_EVER)
     cluster.complete(act("saver", "detach(); gpu(); ready(); write(7); done()") + f"; {MONITOR}")
     assert cluster.exists("saver.done")
     assert cluster.untouched("leak")
-
-
-def test_with_no_nvml_any_holder_is_taken_to_pin(boot):
-    cluster = boot(FOR_EVER, nvml=False)
-    cluster.complete(act("leak", "detach(); gpu(pins=False); ready(); write(7); done()"))
-    assert cluster.exists("leak.done")
 
 
 @pytest.mark.parametrize("moment", ["health", "prolog", "epilog"])

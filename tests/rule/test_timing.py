@@ -34,6 +34,7 @@ WITH_SOCKET = {"sockets": frozenset({1})}
 LISTENS, CALLED_OUT = {"sockets": {1: Socket(listens=True)}}, {"sockets": {1: Socket(outbound=True, local=False)}}
 AT_THE_END, AT_ONCE = [("TERM", 30), ("KILL", 31)], [("TERM", 0), ("KILL", 1)]
 BENS = job(2, uid=BEN, began=NOW, gpus="0")
+ASKED_ABOUT_ANA = {"jobs_of": {ANA: frozenset()}, "jobs_asked_at": NOW}
 
 
 def writes(until=99, only=None):
@@ -71,6 +72,9 @@ TABLE = {
     "a worker in the queue behind a blocked one": (
         [process(forked=True, waits_for_lock=True, **BOTH_ENDS), process(101, **STUCK), step()], {},
         [("TERM", 0.25), ("KILL", 1.25)],
+    ),
+    "a blocked worker beside a saver of the same step": (
+        [process(**STUCK), process(101), step()], {"behave": writes(only=101)}, AT_ONCE,
     ),
     "a writer that pauses beside a blocked worker": (
         [process(forked=True, **BOTH_ENDS), process(101, **STUCK), step()],
@@ -278,6 +282,10 @@ TABLE = {
     ),
     "a task that Slurm's signals missed": (
         [process(ppid=11, name="a b", on_disk=True), step(ended=None), stepd()], KILLED, term_at(0),
+    ),
+    "an adopted rank that writes": (
+        [process(of=0), job(ended=NOW)],
+        EPILOG | {"behave": writes(), "settings": {"unowned": "adopt"}} | ASKED_ABOUT_ANA, AT_THE_END,
     ),
     "an idle child of a command": ([process(of=0)], {"command": Command(pid=50, ended_at=NOW)}, term_at(5)),
     "an idle worker under a trainer of a command that saves": (

@@ -26,6 +26,7 @@ TABLE = {
         True,
     ),
     "NVML says nothing of AMD's": (process(devices=frozenset({"kfd"})), EPILOG | {"memory": GpuMemory()}, True),
+    "not if the GPU's memory is a running job's": (process(devices=ALL_GPUS), EPILOG | nvml({200: [0]}), False),
     "not for what has no GPU, and a grace ahead": (helper(), EPILOG, False),
     "but for what is about to go": (helper(), EPILOG | {"settings": {"grace_seconds": 2}}, True),
     "and only for five seconds": (helper(), EPILOG | {"settings": {"grace_seconds": 2}, "now": NOW + 5}, False),
