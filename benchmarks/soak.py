@@ -87,13 +87,17 @@ def pinned_within_the_limit(cluster: Cluster, seen: list[list[str]]) -> int:
 
     starts = [(what, int(job), gpu, float(at)) for what, job, gpu, at in seen if what in ("free", "pinned")]
     last_signal = {pid: time_of(event) for event in cluster.log("signal") for pid in event["pids"]}
+    saved = {int(job): float(at) for what, job, _, at in seen if what == "saved"}
+
+    def last_seen_alive(event: dict) -> float:
+        """A leak gets a signal in the end. A checkpoint gets none, and says when it is done."""
+        return last_signal.get(event["pid"]) or saved.get(event["job"], 0)
+
     spared = [event for event in cluster.log("verdict") if event["reason"] == "on-jobs-gpu"]
     count = 0
     for gpu, found_at in ((gpu, at) for what, _, gpu, at in starts if what == "pinned"):
         had_it = {job for _, job, its_gpu, at in starts if its_gpu == gpu and at < found_at}
-        count += any(
-            event["job"] in had_it and time_of(event) < found_at < last_signal.get(event["pid"], 0) for event in spared
-        )
+        count += any(event["job"] in had_it and time_of(event) < found_at < last_seen_alive(event) for event in spared)
     return count
 
 
