@@ -160,7 +160,7 @@ def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> lis
 
 
 def short_jobs(product: Product) -> Iterator[Row]:
-    ours, plain, hooked = many_jobs(product, 3, f"--gres=gpu:{GPUS // 4} --wrap 'srun sleep 0.5'")
+    ours, plain, hooked = many_jobs(product, 5, f"--gres=gpu:{GPUS // 4} --wrap 'srun sleep 0.5'")
     yield Row("200 half-second jobs, 4 at a time, end to end, against no gpuleash", ours, plain, 1.3)
     yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, 1.3)
 
