@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from cluster.scenes import wait_sweeps
 from lab.node import GPUS, MINORS
 from lab.waiting import until
 
@@ -208,6 +209,7 @@ def test_an_audited_leak_stops_counting_when_it_goes_by_itself(boot):
     cluster.complete("srun hold leak --workers 3")
     leaked = time.time()
     cluster.run_empty_job()
+    wait_sweeps(cluster)  # While a sweep still watches the leak, `health` leaves it to that one to log its end.
     seen = time.time()
     cluster.run("gpuleash health", "root")
     cluster.ok("pkill -KILL -u ana", "root")
