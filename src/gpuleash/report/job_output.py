@@ -120,11 +120,16 @@ class JobOutput:
         """Under Mode=warn. Returns whether some are still being given a moment to finish."""
         leftovers = [each for each in turn.decisions if each.action == END and each.settings.mode == "warn"]
         leftovers = [each for each in leftovers if self._hook.writes and not each.enforced]
+        leftovers = [each for each in leftovers if self._can_reach_its_user(each, turn.snapshot)]
         leftovers = [each for each in leftovers if not self._history.get(each.process.key, WARNED)]
         staying = [each for each in leftovers if not self._may_yet_finish(each, turn.snapshot)]
         for group in _grouped(self._yet_to_be(WARNED, staying)):
             self._say("Mode=enforce would end {what}. Under Mode=warn they run on.", group, turn.snapshot)
         return len(staying) < len(leftovers)
+
+    def _can_reach_its_user(self, leftover: Decision, snapshot: Snapshot) -> bool:
+        """A sweep that cannot must leave the one warning to the hook that has the step's stderr."""
+        return (self._has_stderr and leftover.job == self._hook.job) or snapshot.output_of(leftover.job) is not None
 
     def _to_go_with_the_job(self, turn: Turn) -> list[Decision]:
         """Those to warn of now. A batch script's GPU holders are named at once, as their grace may be long."""
