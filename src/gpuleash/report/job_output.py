@@ -56,7 +56,7 @@ class JobOutput:
         for leftover in leftovers:
             self._note_groups(leftover)
         if self._has_stderr and not (self._hook.closes_step or self._hook.precedes_work):
-            for group in _grouped(self._yet_to_be(TOLD, leftovers)):
+            for group in _grouped(self._yet_to_be(TOLD, leftovers, turn.snapshot)):
                 line = _line("ending {what}.", group, turn.snapshot)
                 if not say_on_stderr(line):
                     self._untold.update({each.process.key: each for each in group})
@@ -64,7 +64,7 @@ class JobOutput:
     def of_signals(self, turn: Turn) -> None:
         """Say "ended" of each leak whose signalled processes have all gone."""
         sent = _with_their_holders([each.leftover for each in turn.sent], turn)
-        self._untold.update({each.process.key: each for each in self._yet_to_be(TOLD, sent)})
+        self._untold.update({each.process.key: each for each in self._yet_to_be(TOLD, sent, turn.snapshot)})
         present = {each.process.key for each in turn.decisions}
         for group in _grouped(self._untold.values()):
             if not any(each.process.key in present or proc.is_alive(*each.process.key) for each in group):
@@ -110,7 +110,7 @@ class JobOutput:
             return
         snapshot, leftovers = turn.snapshot, [each.leftover for each in turn.awaited]
         left = max(1, round(max((each.grace_ends for each in leftovers), default=0) - snapshot.now))
-        for group in _grouped([*self._untold.values(), *self._yet_to_be(TOLD, leftovers)]):
+        for group in _grouped([*self._untold.values(), *self._yet_to_be(TOLD, leftovers, snapshot)]):
             self._say(f"{{what}} will be ended, after up to {left} s more to finish.", group, snapshot)
         self._untold = {}
         self._forewarn(self._to_go_with_the_job(turn), snapshot)
@@ -123,13 +123,9 @@ class JobOutput:
         leftovers = [each for each in leftovers if self._can_reach_its_user(each, turn.snapshot)]
         leftovers = [each for each in leftovers if not self._history.get(each.process.key, WARNED)]
         staying = [each for each in leftovers if not self._may_yet_finish(each, turn.snapshot)]
-        for group in _grouped(self._yet_to_be(WARNED, staying)):
+        for group in _grouped(self._yet_to_be(WARNED, staying, turn.snapshot)):
             self._say("Mode=enforce would end {what}. Under Mode=warn they run on.", group, turn.snapshot)
         return len(staying) < len(leftovers)
-
-    def _can_reach_its_user(self, leftover: Decision, snapshot: Snapshot) -> bool:
-        """A sweep that cannot must leave the one warning to the hook that has the step's stderr."""
-        return (self._has_stderr and leftover.job == self._hook.job) or snapshot.output_of(leftover.job) is not None
 
     def _to_go_with_the_job(self, turn: Turn) -> list[Decision]:
         """Those to warn of now. A batch script's GPU holders are named at once, as their grace may be long."""
@@ -158,7 +154,7 @@ class JobOutput:
             return
         settings, enforced = kept[0].settings, kept[0].settings.mode == "enforce"
         whose = f"the script of job {step.job}" if step.name == "batch" else owner_name(step.job, step.name)
-        what = counted(self._yet_to_be(TOLD if enforced else WARNED, kept), f"that {whose} left behind")
+        what = counted(self._yet_to_be(TOLD if enforced else WARNED, kept, snapshot), f"that {whose} left behind")
         fate = "will be ended with the job" if enforced else "would be ended with the job under Mode=enforce"
         advice = f" {HOW_TO_FINISH}" if step.name == "batch" else ""
         say_on_stderr(f"{what} {fate}, after up to {settings.grace_seconds:g} s to finish.{advice}")
@@ -170,10 +166,18 @@ class JobOutput:
 
     # Saying it
 
-    def _yet_to_be(self, note: str, decisions: Iterable[Decision]) -> list[Decision]:
-        """Those of which no sweep has spoken. From now on this one has."""
+    def _yet_to_be(self, note: str, decisions: Iterable[Decision], snapshot: Snapshot) -> list[Decision]:
+        """Those of which no sweep has spoken, and this one can. From now on it has."""
         of_jobs = (each for each in decisions if each.job and each.reason != "user-asked")
-        return [each for each in of_jobs if self._history.add(each.process.key, note)]
+        in_reach = (each for each in of_jobs if self._can_reach_its_user(each, snapshot))
+        return [each for each in in_reach if self._history.add(each.process.key, note)]
+
+    def _can_reach_its_user(self, leftover: Decision, snapshot: Snapshot) -> bool:
+        """A sweep that cannot must leave the one line to the hook that has the step's stderr."""
+        return self._has_stderr_of(leftover) or snapshot.output_of(leftover.job) is not None
+
+    def _has_stderr_of(self, leftover: Decision) -> bool:
+        return self._has_stderr and leftover.job == self._hook.job
 
     def _note_groups(self, decision: Decision) -> None:
         if not self._groups.get(decision.process.uid):
@@ -183,7 +187,7 @@ class JobOutput:
 
     def _say(self, pattern: str, group: list[Decision], snapshot: Snapshot) -> None:
         first, line = group[0], _line(pattern, group, snapshot)
-        if self._has_stderr and first.job == self._hook.job and say_on_stderr(line):
+        if self._has_stderr_of(first) and say_on_stderr(line):
             return
         if self._hook.writes and (batch := snapshot.output_of(first.job)) and len(self._appends) < MOST_APPENDS:
             self._note_groups(first)
