@@ -167,7 +167,7 @@ def short_jobs(product: Product) -> Iterator[Row]:
 
 def empty_jobs(product: Product) -> Iterator[Row]:
     """With every core busy starting jobs, most of the cost is the start of an interpreter for each Epilog."""
-    ours, plain, hooked, shim, python = many_jobs(product, 5, "--wrap true", "/bin/true", "/run/bare-python")
+    ours, plain, hooked, shim, python = many_jobs(product, 9, "--wrap true", "/bin/true", "/run/bare-python")
     yield Row("200 empty jobs, 64 at a time, against an Epilog that only starts Python", ours, python, 1.3)
     yield Row("The same jobs, against no gpuleash", ours, plain, math.inf)
     yield Row("That figure with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
@@ -277,7 +277,7 @@ def ranks_together(product: Product) -> Iterator[Row]:
 
         return measure
 
-    yield Row("CPU time of the hooks when 80 ranks crash together, against 8", *in_turn(5, crash(80), crash(8)), 4)
+    yield Row("CPU time of the hooks when 80 ranks crash together, against 8", *in_turn(11, crash(80), crash(8)), 4)
 
 
 def leftovers(product: Product) -> Iterator[Row]:
