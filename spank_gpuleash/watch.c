@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #define CONFIRM_MS 250 /* For linuxproc to get from the canary to its twin. */
+#define BETWEEN_SWEEPS_MS 500 /* When ranks crash together the step ends meanwhile, and its hook takes them all. */
 
 enum { NOTES, LINES, STOP, PIPES, CANARY = PIPES, SWEEP, ENDS };
 
@@ -13,7 +14,7 @@ static const struct watch_events *events;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool canary_counts;
-static int64_t canary_died;
+static int64_t canary_died, next_sweep;
 /* slurmstepd's stderr becomes the job's only just before it forks the tasks. Until then, lines wait in their pipe. */
 static bool user_can_read;
 
@@ -111,6 +112,29 @@ static int look_into_death(void)
 	return -1;
 }
 
+/* One hook for failed tasks at a time, with a pause after each. Returns how long to wait before asking again, or -1. */
+static int sweep_in_turn(struct pollfd *sweep)
+{
+	int64_t left;
+
+	if (sweep->revents) {
+		close(sweep->fd);
+		*sweep = (struct pollfd){.fd = -1, .events = POLLIN};
+		next_sweep = now_ms() + BETWEEN_SWEEPS_MS;
+	}
+	if ((left = next_sweep - now_ms()) > 0)
+		return left;
+	if (sweep->fd < 0)
+		sweep->fd = events->sweep_failures();
+	return -1;
+}
+
+/* Of two timeouts for poll, where -1 is none. */
+static int sooner(int one, int other)
+{
+	return one < 0 || (other >= 0 && other < one) ? other : one;
+}
+
 static void *listen_to_pipes(void *unused)
 {
 	struct pollfd ends[ENDS];
@@ -124,10 +148,7 @@ static void *listen_to_pipes(void *unused)
 		timeout = look_into_death();
 		ends[LINES].fd = user_can_read ? pipes[LINES][0] : -1;
 		ends[CANARY].fd = canary_counts && !canary_died ? canary_fd() : -1;
-		if (ends[SWEEP].revents)
-			close(ends[SWEEP].fd);
-		if (ends[SWEEP].revents || ends[SWEEP].fd < 0)
-			ends[SWEEP].fd = events->sweep_failures();
+		timeout = sooner(timeout, sweep_in_turn(&ends[SWEEP]));
 		watch_unlock();
 		if (poll(ends, ENDS, timeout) < 0 && errno != EINTR)
 			break;

@@ -42,6 +42,22 @@ def test_ranks_that_crash_together(boot, survivors):
     assert_once(cluster, RANKS * WORKERS, contexts=RANKS)
 
 
+def test_a_rank_that_crashes_just_after_anothers_hook_gets_a_hook_of_its_own(boot):
+    """Nothing else happens in the step, so only the end of the plugin's pause can start that hook."""
+    cluster = boot(FOR_EVER)
+    ranks = " ".join(
+        f"{rank}) exec hold rank{rank} --attached --gpu {MINORS[rank]} --workers {WORKERS};;" for rank in range(3)
+    )
+    precede_epilog_script(cluster, "[ ! -e /run/next ] || { kill -KILL $(cat /run/next); rm /run/next; }")
+    cluster.submit(step(f"case $SLURM_PROCID in {ranks} esac"), options="-n 3 --gres=gpu:3")
+    first, second, _ = (cluster.pid(f"rank{rank}") for rank in range(3))
+    cluster.write("/run/next", str(second))
+    cluster.kill(first)
+    cluster.wait_free(MINORS[0])
+    cluster.wait_free(MINORS[1])
+    assert cluster.untouched("rank2")
+
+
 def test_a_leak_that_every_kind_of_sweep_sees(boot):
     cluster = boot(FOR_EVER)
     job = cluster.submit("srun hold leak --works 900 --stubborn --workers 3; touch next; srun true")
