@@ -8,6 +8,9 @@ from pathlib import Path
 
 from gpuleash.node import records
 
+LOCALE = """\
+# Slurm sets no locale, so Python uses UTF-8. With this it does the same, and saves the time to load one.
+[ -z "${SLURM_SCRIPT_CONTEXT-}" ] || export LC_ALL=C"""
 GUARDS = {
     "prolog": """\
 #!/bin/sh
@@ -16,6 +19,7 @@ if [ "${{SLURM_SCRIPT_CONTEXT-}}${{SLURM_JOB_GPUS-}}${{SPANK_GPULEASH-}}" = prol
     true >{root}/prolog.ran
     exit 0
 fi
+{locale}
 {run}
 status=$?
 # Slurm drains the node when a Prolog fails. Only exit code 3 may do that: a process that outlived SIGKILL
@@ -26,6 +30,7 @@ exit "$status"
     "epilog": """\
 #!/bin/sh
 # gpuleash's Epilog. By hand: SLURM_JOB_ID=41 epilog [--dry-run]
+{locale}
 {run}
 status=$?
 # Slurm drains the node when an Epilog fails, and not even a missing interpreter may do that.
@@ -43,4 +48,4 @@ exec {run}
 def text(name: str, python: str, code: Path) -> bytes:
     """slurmd sets no PATH, so every path is whole."""
     run = shlex.join([python, "-IS", f"{code}/{name}.py"])
-    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', quiet=records.QUIET, root=records.ROOT))
+    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', locale=LOCALE, quiet=records.QUIET, root=records.ROOT))
