@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
-import marshal
+import inspect
+import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gpuleash.cli.install import InstallError, layout
+from gpuleash.cli.install import InstallError, layout, packer
 from gpuleash.node import programs, trust
 
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -63,7 +64,6 @@ class Packed:
         if name in self.modules:
             source = f"{{HERE}}/{{self.modules[name][0]}}"
             spec = type(__spec__)(name, self, origin=source)
-            spec.has_location = True
             spec.submodule_search_locations = [os.path.dirname(source)] if source.endswith("__init__.py") else None
             return spec
 
@@ -71,6 +71,7 @@ class Packed:
         return None
 
     def exec_module(self, module):
+        module.__file__ = module.__spec__.origin  # With has_location, importlib would also work out a .pyc's name.
         exec(marshal.loads(self.modules[module.__name__][1]), module.__dict__)
 
 
@@ -143,8 +144,7 @@ def code(prefix: Path, python: str, dependencies: list[str]) -> tuple[Path, dict
     directory = layout.LIBRARY / digest
     places = PLACES.format(dependencies=dependencies, path=path)
     modules[Path("places.py")] = places.encode()
-    compiled = _compiled(modules, python, prefix / directory)
-    files = modules | compiled | _packed(list(modules), compiled)
+    files = modules | _compiled(modules, python, prefix / directory)
     return directory, {directory / name: data for name, data in files.items()}
 
 
@@ -155,27 +155,24 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(data)
         options = ["-q", "--invalidation-mode", "unchecked-hash", "-d", str(destination), scratch]
-        # Before 3.11 a set's order in a .pyc follows the hash seed, and every install would differ. -I ignores it.
-        # Without column numbers there is less to load, and a traceback still has its lines.
-        env = {"PYTHONHASHSEED": "0", "PYTHONNODEBUGRANGES": "1"}
-        command = [python, "-sS", "-m", "compileall", *options]
-        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
-        return {path.relative_to(scratch): path.read_bytes() for path in sorted(Path(scratch).rglob("*.pyc"))}
+        _compile_with(python, ["-m", "compileall", *options], scratch)
+        _compile_with(python, ["-c", inspect.getsource(packer), str(destination), json.dumps(_parts(modules))], scratch)
+        made = sorted([*Path(scratch).rglob("*.pyc"), *Path(scratch).glob("packed-*")])
+        return {path.relative_to(scratch): path.read_bytes() for path in made}
 
 
-def _packed(sources: list[Path], compiled: dict[Path, bytes]) -> dict[Path, bytes]:
-    """Each file is an index and then code. The index has each module's source, and how far from the end it starts."""
-    tag, files = next(iter(compiled)).suffixes[0], {}
-    parts = {part: [Path("gpuleash", f"{name}.py") for name in names.split()] for part, names in PACKED.items()}
-    rest = (source for source in sources if not any(source in part for part in parts.values()))
-    parts["sweep"] = [source for source in rest if source.parts[1:2] and source.parts[1] in SWEEP]
-    for part, members in parts.items():
-        index, packed = {}, b""
-        for source in members:
-            name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
-            packed = compiled[source.parent / "__pycache__" / f"{source.stem}{tag}.pyc"][16:] + packed
-            index[name] = (str(source), len(packed))
-        files[Path(f"packed-{part}{tag}")] = marshal.dumps(index, 2) + packed  # Later versions are not reproducible.
-    return files
+def _compile_with(python: str, arguments: list[str], directory: str) -> None:
+    # Before 3.11 a set's order in compiled code follows the hash seed, and every install would differ. -I ignores it.
+    # Without column numbers there is less to load, and a traceback still has its lines.
+    env = {"PYTHONHASHSEED": "0", "PYTHONNODEBUGRANGES": "1"}
+    command = [python, "-sS", *arguments]
+    done = subprocess.run(command, cwd=directory, env=env, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
+
+
+def _parts(sources: Iterable[Path]) -> dict[str, list[str]]:
+    """The sources that go into each packed file."""
+    parts = {part: [f"gpuleash/{name}.py" for name in names.split()] for part, names in PACKED.items()}
+    of_a_sweep = (str(source) for source in sources if source.parts[1:2] and source.parts[1] in SWEEP)
+    return parts | {"sweep": [source for source in of_a_sweep if not any(source in part for part in parts.values())]}
