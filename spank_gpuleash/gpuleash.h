@@ -63,7 +63,7 @@ struct step {
 /* What the last hook made of the settings file, for one partition. */
 struct settings {
 	enum mode { MODE_UNKNOWN, MODE_OFF, MODE_AUDIT, MODE_WARN, MODE_ENFORCE } mode; /* The gentlest comes first. */
-	int grace_ms;
+	int wait_ms; /* GraceSeconds and KillWaitSeconds together. */
 	bool by_rank;
 	char exempt[4096]; /* The entries of ExemptUsers, with commas. EXEMPT_ANYONE may be among them. */
 };

@@ -49,7 +49,7 @@ static enum mode mode_named(const char *word)
 	return MODE_AUDIT;
 }
 
-/* From the lines `in.PARTITION=MODE REAP_AT GRACE_MS` and `exempt.PARTITION=ENTRIES`. The general ones have no name. */
+/* From the lines `in.PARTITION=MODE REAP_AT WAIT_MS` and `exempt.PARTITION=ENTRIES`. The general ones have no name. */
 static struct settings settings_in(const char *partition)
 {
 	struct settings settings = {.mode = MODE_UNKNOWN};
@@ -57,7 +57,7 @@ static struct settings settings_in(const char *partition)
 
 	snprintf(key, sizeof(key), "in.%s", partition);
 	if (record_field(text, key, value, sizeof(value)) &&
-	    sscanf(value, "%15s %15s %d", mode, reap_at, &settings.grace_ms) == 3) {
+	    sscanf(value, "%15s %15s %d", mode, reap_at, &settings.wait_ms) == 3) {
 		settings.mode = mode_named(mode);
 		settings.by_rank = !strcmp(reap_at, "rank");
 	}
@@ -89,8 +89,8 @@ static struct settings gentlest_settings(void)
 		other = settings_in(partition);
 		if (other.mode < gentlest.mode)
 			gentlest.mode = other.mode;
-		if (other.grace_ms > gentlest.grace_ms)
-			gentlest.grace_ms = other.grace_ms;
+		if (other.wait_ms > gentlest.wait_ms)
+			gentlest.wait_ms = other.wait_ms;
 		gentlest.by_rank = gentlest.by_rank && other.by_rank;
 		add_exempt(&gentlest, other.exempt);
 	}

@@ -4,7 +4,7 @@
 #include <slurm/slurm.h>
 
 #define SETTINGS_WAIT_MS 3000 /* For a hook to read changed settings. */
-#define AFTER_GRACE_MS 15000  /* Before a step, on top of GraceSeconds: for SIGKILL and the release. */
+#define AFTER_GRACE_MS 15000  /* Before a step, on top of GraceSeconds and KillWaitSeconds: for SIGKILL. */
 
 struct shim shim = {.earlier_sweep = -1};
 
@@ -28,13 +28,14 @@ static bool record_and_watch(void)
 	return false;
 }
 
-/* The hook returns once earlier leftovers have left the step's GPUs. The tasks wait for it. */
+/* The hook returns once earlier leftovers have left the step's GPUs. The tasks wait for it. The deadline is for a
+ * hook that hangs. It allows for KillWait, which is the grace if that is not set. */
 static void start_wait_for_gpus(void)
 {
-	int grace_ms = shim.settings.grace_ms > shim.slurm.kill_wait_ms ? shim.settings.grace_ms : shim.slurm.kill_wait_ms;
+	int longest_ms = shim.settings.wait_ms + shim.slurm.kill_wait_ms + AFTER_GRACE_MS;
 
 	shim.earlier_sweep = hook_start(shim.prolog, "before-step", &shim.step, "", 0, shim.active ? watch_lines_fd() : -1);
-	shim.earlier_sweep_deadline = now_ms() + grace_ms + AFTER_GRACE_MS;
+	shim.earlier_sweep_deadline = now_ms() + longest_ms;
 }
 
 /* An audit counts dead ranks whatever ReapAt is, to show what ReapAt=rank would gain. */

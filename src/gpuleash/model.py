@@ -38,6 +38,7 @@ EXEMPT, DESCENT, MARK, ENVIRONMENT, NO_EVIDENCE = 1, 2, 3, 4, 5
 # What the history can note of a process. These are part of file names under /run.
 SEEN = "seen"  # It was found to be a leftover.
 IN_USE, NO_LONGER_IN_USE = "shared", "unshared"
+CLAIMED = "claimed"  # Another user's job has been given a GPU that it pins. The note names that job.
 WORKED = "worked"
 TERM, KILL = "term", "kill"  # gpuleash sent it that signal.
 TERM_ABOVE = "relayed"  # gpuleash sent SIGTERM to a process above it, which may pass that on.
@@ -93,7 +94,7 @@ class Settings(Frozen):
 
     mode: str = "enforce"
     reap_at: str = "step"
-    scope: str = "all"
+    scope: str = "gpu"
     unowned: str = "report"
     exempt_users: tuple[str, ...] = ()
     exempt_programs: tuple[str, ...] = ()
@@ -340,8 +341,11 @@ class Socket(Frozen):
 class GpuMemory(Frozen):
     """What NVML says. A GPU is the N of /dev/nvidiaN."""
 
-    listed: Mapping[int, frozenset[int]] = {}  # By pid, the GPUs on which NVML lists it.
-    unexplained: frozenset[int] = frozenset()  # The GPUs that have, or may have, memory that no live pid explains.
+    listed: Mapping[
+        int, frozenset[int]
+    ] = {}  # By pid, the GPUs on which NVML lists a holder, even one that is exiting.
+    unexplained: frozenset[int] = frozenset()  # The GPUs on which it lists a pid that is no live holder here.
+    unread: frozenset[int] = frozenset()  # Those for which it has no list.
 
 
 class Step(Frozen):
@@ -479,7 +483,9 @@ class Snapshot(Frozen):
     own: frozenset[int] = frozenset()  # This gpuleash, what it was started from, and sweeps' helpers.
     sockets: Mapping[int, Socket] = {}  # By inode.
     clients: Mapping[int, tuple[int, ...]] = {}  # By inode, the same user's pids that hold the other ends.
+    devices: frozenset[str] = frozenset()  # The node's GPU files, by their names under /dev.
     memory: GpuMemory | None = None  # None where NVML does not say.
+    waiting_job: int | None = None  # Its Prolog, or one of its steps, cannot go on until this sweep lets it.
     unrecorded: tuple[Running, ...] = ()  # Jobs with a task under a slurmstepd that has no record.
     answers: Mapping[int, JobAnswer] = {}  # By job.
     job_gpus: Mapping[int, str] = {}  # By job: Slurm's indexes, from the controller.
@@ -572,6 +578,13 @@ class Owner(Frozen):
     runs: tuple[JobRun, ...] = ()  # It has ended once all of these have, if not before.
 
 
+class Use(Frozen):
+    """Why running work needs a leftover."""
+
+    reason: str  # One of IN_USE_REASONS.
+    job: int | None = None  # The one that uses it, if that is known.
+
+
 class Decision(Frozen):
     process: Process
     owner: Owner
@@ -581,7 +594,7 @@ class Decision(Frozen):
     evidence: int
     jobs: tuple[int, ...] = ()  # The other jobs that it serves, or all that it may belong to.
     devices: frozenset[str] = frozenset()  # Those that it holds. For a leftover, also those of the holders below it.
-    pins: frozenset[str] = frozenset()  # Those of them on which memory is pinned.
+    pins: frozenset[str] = frozenset()  # Those on which it pins memory, or may.
     is_dead_ranks_worker: bool = False
     dead_end_at: float = NEVER  # When it will have been shown to be a dead end.
 
@@ -591,6 +604,8 @@ class Decision(Frozen):
     may_have_had_request: bool = False  # Some request to stop may have reached it.
     missed_request: bool = False  # It was meant to get one, and did not.
     asked_for: bool = False  # By `reap --orphans`.
+    lost_use: Use | None = None  # It would be spared for this, but another user has been given its GPU.
+    claimed_by: int | None = None  # That user's job.
     enforced: bool = False  # This hook may signal it.
 
     @property
@@ -600,6 +615,11 @@ class Decision(Frozen):
     @property
     def step(self) -> Step | None:
         return self.owner.step
+
+    @property
+    def known_pins(self) -> frozenset[str]:
+        """Without those of an exiting process that nobody has seen hold a GPU."""
+        return self.pins if self.devices else frozenset()
 
     @property
     def grace_ends(self) -> float:

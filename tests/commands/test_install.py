@@ -126,7 +126,7 @@ def test_with_no_settings_file_it_says_first_that_it_will_enforce_and_how_to_aud
     assert "above pyxis" in said and "last line" not in said
     advice = re.search(r"^    sudo (.* --mode audit)$", said.partition("Prolog=")[0], re.MULTILINE)[1]
     assert node.ok(advice, "root").startswith("Mode is audit, so gpuleash ends nothing")
-    assert node.read("/run/p/etc/gpuleash.conf") == "Mode=audit\nScope=gpu\n"
+    assert node.read("/run/p/etc/gpuleash.conf") == "Mode=audit\n"
 
 
 def test_an_audit_needs_nothing_in_etc_slurm_and_outlasts_an_install_and_an_uninstall(installed, quick):

@@ -8,6 +8,16 @@ from lab.product import call, compiled
 
 # The minor of each index, for NVML, CUDA and so for Slurm's jobs. They count by PCI bus, and minors need not.
 MINORS = (0, 5, 7, 4, 2, 1, 3, 6)
+# Kinds of real node, each with its knobs for `steer`.
+HABITS = {
+    "a GB200": {f"{knob}{minor}": value for minor in MINORS for knob, value in (("numa", 1), ("stuck", 30000))},
+    "MIG": {f"{knob}{minor}": value for minor in MINORS for knob, value in (("mig", 1), ("stuck", 87))},
+    "a pod whose NVML gives host pids": {"host_pids": 1},
+    "a pod whose NVML gives no sizes": {"sizeless": 1},
+    "mixed models": {f"other_model{MINORS[-1]}": 1},
+    "managed memory": {f"stuck{minor}": 400 for minor in MINORS},
+    "an NVML that takes 2 s to start": {"init_ms": 2000},
+}
 NVML = "libnvidia-ml.so.1"
 LOADER_CACHE = Path("/etc/ld.so.cache")
 LDCONFIG = '[ ! -d /var/cache/ldconfig ] || mount -t tmpfs lab /var/cache/ldconfig; /sbin/ldconfig -X -C "$@"'
@@ -64,6 +74,7 @@ def steer(node, **knobs):
     hang, hang_when_free, crash, error (from init); errorN (from its handle), memory_errorN; heldN (MiB that each pid
     takes, 4096 by default), stuckN (MiB in use regardless), slowN (readings that still show a freed GPU in use),
     blamesN (a pid to list in place of the true ones), migN, numaN, sizeless (it lists pids with no sizes), opens_uvm,
+    init_ms, host_pids (it lists pids that mean nothing on the node), other_modelN, list_errorN,
     no_bare_flocks (it never tries the flock, which can fail another's `flock -xn` of the same instant).
     """
     for name, value in knobs.items():

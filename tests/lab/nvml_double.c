@@ -91,7 +91,7 @@ static struct contexts contexts_on(long handle)
 static void maybe_hang(const char *name)
 {
 	while (knob(name, 0, 0))
-		sleep(1);
+		usleep(100000);
 }
 
 int nvmlInitWithFlags(unsigned flags)
@@ -101,6 +101,7 @@ int nvmlInitWithFlags(unsigned flags)
 	if (knob("opens_uvm", 0, 0))
 		open("/dev/nvidia-uvm", O_RDWR);
 	maybe_hang("hang");
+	usleep(knob("init_ms", 0, 0) * 1000);
 	if (knob("crash", 0, 0))
 		__builtin_trap();
 	return knob("error", 0, SUCCESS);
@@ -136,7 +137,10 @@ int nvmlDeviceGetUUID(long handle, char *text, unsigned size)
 	return snprintf(text, size, "GPU-00000000-0000-0000-0000-%012ld", handle - 1) < 0;
 }
 
-int nvmlDeviceGetName(long handle, char *text, unsigned size) { return snprintf(text, size, "Stand-in") < 0 || !handle; }
+int nvmlDeviceGetName(long handle, char *text, unsigned size)
+{
+	return snprintf(text, size, knob("other_model", handle, 0) ? "Another stand-in" : "Stand-in") < 0;
+}
 
 int nvmlDeviceGetMigMode(long handle, unsigned *current, unsigned *pending)
 {
@@ -193,6 +197,10 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct
 
 	if (is_mig_parent(handle))
 		return NO_PERMISSION;
+	if (knob("list_error", handle, 0))
+		return knob("list_error", handle, 0);
+	for (unsigned i = 0; knob("host_pids", 0, 0) && i < found.count; i++)
+		found.pids[i] += PAST_ALL_PIDS;
 	if (blamed) {
 		found.count = 1;
 		found.pids[0] = blamed;

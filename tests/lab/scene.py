@@ -82,10 +82,10 @@ def noted(kind, of, time=NOW, job=1, **facts):
     return {(*of.key, kind): Note(time=time, job=job, **facts)}
 
 
-def nvml(listed=(), unexplained=()):
-    """Options for `scene`: by pid the GPUs on which NVML lists it, and those with memory that no live pid explains."""
+def nvml(listed=(), unexplained=(), unread=()):
+    """Options for `scene`, with the fields of GpuMemory."""
     by_pid = {pid: frozenset(gpus) for pid, gpus in dict(listed).items()}
-    return {"memory": GpuMemory(listed=by_pid, unexplained=frozenset(unexplained))}
+    return {"memory": GpuMemory(listed=by_pid, unexplained=frozenset(unexplained), unread=frozenset(unread))}
 
 
 def connect(*things, calls=(), listening=(), **options):
@@ -109,7 +109,8 @@ def scene(*things, hook=table.AFTER_STEP, call=None, settings=None, recorded=Non
     """Processes, steps and jobs as a snapshot. A step is live if it has not ended and its slurmstepd is there.
 
     `call` has what this call of the hook is about, where that is not step 1 of job 1, now. `recorded` has more of
-    the records. The pids in `passed_over` are known only as ancestors or clients.
+    the records. The pids in `passed_over` are known only as ancestors or clients. Unless `settings` says
+    otherwise it has Scope=all, under which what holds no GPU is a leftover too.
     """
     tree = {thing.pid: thing for thing in things if isinstance(thing, Process)}
     steps = {thing.id: thing for thing in things if isinstance(thing, Step)}
@@ -120,9 +121,10 @@ def scene(*things, hook=table.AFTER_STEP, call=None, settings=None, recorded=Non
     return Snapshot(
         now=NOW,
         hook=hook.but(time=NOW, job=1, step=1).but(**call or {}),
-        settings=Settings(**settings or {}),
+        settings=Settings(**{"scope": "all", **(settings or {})}),
         records=Records(steps=steps, jobs=jobs, first_hook=1.0).but(**recorded or {}),
         site=SITE,
+        devices=ALL_GPUS,
         tree=tree,
         processes={pid: each for pid, each in tree.items() if not each.is_stepd and pid not in passed_over},
         live=frozenset(id for id, each in steps.items() if each.ended is None and each.stepd in keys),

@@ -111,7 +111,7 @@ def test_an_image_is_built_for_an_audit_or_says_that_it_will_enforce(admin, pack
     admin.ok(f"dpkg -i {package('deb')}; rm /usr/bin/cc /usr/bin/gcc")
     assert re.search("will ENFORCE.*--build-arg MODE=audit", admin.ok(line, MODE=""))
     assert admin.ok(line, MODE="audit").startswith("Mode is audit")
-    assert admin.cluster.read("/usr/etc/gpuleash.conf") == "Mode=audit\nScope=gpu\n"
+    assert admin.cluster.read("/usr/etc/gpuleash.conf") == "Mode=audit\n"
 
 
 @pytest.mark.parametrize(

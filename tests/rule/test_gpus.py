@@ -48,6 +48,8 @@ PINS = {
     "a fork that has closed the GPU": ([helper(100, forked=True)], nvml(unexplained=[0]), set()),
     "one in a container whose pids NVML does not know": ([RANK], nvml(unexplained=[0, 1]), GPU0 | GPU1),
     "a pid that NVML names, and that has no GPU open": ([helper(100)], nvml({100: [0]}), set()),
+    "a GPU that NVML cannot list, beside the one where it does": ([RANK], nvml({100: [1]}, unread=[0]), GPU0 | GPU1),
+    "not if it is not open": ([process()], nvml(unread=[1]), set()),
     "nvidiactl alone, with no NVML": ([CONTROL_ONLY], {}, {"nvidiactl"}),
     "the same where NVML lists it": ([CONTROL_ONLY], nvml({100: [1]}), GPU1),
     "the same beside memory that no pid explains": ([CONTROL_ONLY], nvml(unexplained=[1]), {"nvidiactl"}),

@@ -32,6 +32,9 @@ OVER = step(keep=True), job(ended=NOW, gpus="0")
 JOBS = *OVER, step(2, 2, None, gpus="1"), stepd(2), job(2, gpus="1")
 CLIENT = process(200, of=2, ppid=12, devices=GPU1)
 ENDS, HAS_CLIENT, ON_ITS_GPU, PANE = "end job-over", "spare has-client", "spare on-jobs-gpu", "spare shared-terminal"
+SCOPE_GPU = {"settings": {"scope": "gpu"}}
+DAEMON = {"listening": [101]}
+RANK = process(devices=ALL_GPUS)
 UNREADABLE = {"sockets": {1: Socket(peers=(2,))}, "clients": {1: (100,), 2: (UNKNOWN_PID,)}}
 
 
@@ -62,14 +65,21 @@ TABLE = {
     # Connections
     "a leak beside a sibling job": ([process(), CLIENT], {}, {100: ENDS}),
     "a server with a client": ([process(), CLIENT], calls((200, 100)), {100: HAS_CLIENT}),
-    "what is above, below and beside it in its tree": (
+    "what is above and below it, and not a holder beside it": (
         [process(ppid=101), helper(), process(102, ppid=100), process(103, ppid=101), process(104), CLIENT],
-        calls((200, 100)), {101: HAS_CLIENT, 102: HAS_CLIENT, 103: HAS_CLIENT, 104: ENDS},
+        calls((200, 100)), {101: HAS_CLIENT, 102: HAS_CLIENT, 103: ENDS, 104: ENDS},
     ),
     "the same, deep in a tree": (
-        [process(ppid=101), helper(ppid=102), helper(102), process(103, ppid=102), CLIENT], calls((200, 100)),
+        [process(ppid=101), helper(ppid=102), helper(102), helper(103, ppid=102), CLIENT], calls((200, 100)),
         {102: HAS_CLIENT, 103: HAS_CLIENT},
     ),
+    "all below a daemon that has a client": (
+        [helper(), helper(102, ppid=101), process(ppid=102), CLIENT], calls((200, 101)), {100: HAS_CLIENT},
+    ),
+    "a server behind a proxy that stays because it holds no GPU": (
+        [helper(), process(), CLIENT], calls((200, 101), (101, 100)) | SCOPE_GPU, {100: HAS_CLIENT},
+    ),
+    "not if the proxy has no client": ([helper(), process(), CLIENT], calls((101, 100)) | SCOPE_GPU, {100: ENDS}),
     "three servers, two in one tree": (
         [process(), helper(ppid=100), process(102), process(103), helper(104, ppid=103), CLIENT],
         calls((200, 100), (200, 101), (200, 102), (200, 103), (200, 104)),
@@ -121,47 +131,78 @@ TABLE = {
     ),
     "a fork with a client of its own": ([process(forked=True), CLIENT], calls((200, 100)), {100: HAS_CLIENT}),
 
-    # GPUs
+    # With no daemon above it, nothing is another job's
+    "an orphan on the other job's GPU": ([process(devices=GPU1)], {}, {100: ENDS}),
+    "one that NVML lists there": ([RANK], nvml({100: [1]}), {100: ENDS}),
+    "a fork beside a dead pid on that GPU": ([RANK.but(forked=True)], nvml(unexplained=[0, 1]), {100: ENDS}),
+    "a rank with no NVML": ([RANK], {}, {100: ENDS}),
+    "one where the indexes are not known": ([RANK], {"site": SITE.but(minors=None)}, {100: ENDS}),
+    "what an agent starts, which nobody can give orders": ([helper(), process(ppid=101, devices=GPU1)], {}, {100: ENDS}),
+    "the fork of a rank, although that listens": (
+        [RANK.but(pid=101), RANK.but(ppid=101, forked=True)], DAEMON | nvml(unexplained=[0, 1]), {100: ENDS},
+    ),
+    "the child of a server that NVML lists": (
+        [process(101), process(ppid=101, devices=GPU1)], DAEMON | nvml({100: [1], 101: [0]}), {100: ENDS},
+    ),
+    "what another user's daemon has adopted": (
+        [helper(of=0, uid=0), process(ppid=101, devices=GPU1)], DAEMON, {100: ENDS},
+    ),
+
+    # What a daemon has started
     "work on the other job's GPU, and its daemon": (
-        [helper(), process(ppid=101, devices=GPU1), process(102, ppid=101)], {},
+        [helper(), process(ppid=101, devices=GPU1), process(102, ppid=101)], DAEMON,
         {100: ON_ITS_GPU, 101: ON_ITS_GPU, 102: ENDS},
     ),
     "that work's children, and the daemon's other helpers": (
         [helper(), process(ppid=101, devices=GPU1), process(102, ppid=100), helper(103, ppid=101),
-         helper(104, ppid=103)], {}, {102: ON_ITS_GPU, 103: ON_ITS_GPU, 104: ON_ITS_GPU},
+         helper(104, ppid=103)], DAEMON, {102: ON_ITS_GPU, 103: ON_ITS_GPU, 104: ON_ITS_GPU},
     ),
     "not the supervisor of the finished job's own holder": (
-        [helper(), process(ppid=101, devices=GPU1), helper(103, ppid=101), process(102, ppid=103)], {},
+        [helper(), process(ppid=101, devices=GPU1), helper(103, ppid=101), process(102, ppid=103)], DAEMON,
         {101: ON_ITS_GPU, 102: ENDS, 103: ENDS},
     ),
+    "nor that holder, under the same shell": (
+        [helper(), helper(103, ppid=101), process(ppid=103, devices=GPU1), process(102, ppid=103)], DAEMON,
+        {100: ON_ITS_GPU, 102: ENDS, 103: ON_ITS_GPU},
+    ),
     "a daemon that such work has called": (
-        [process(devices=GPU1), helper()], calls((100, 101)), {100: ON_ITS_GPU, 101: ON_ITS_GPU},
+        [helper(), process(ppid=101, devices=GPU1), helper(102)], DAEMON | calls((100, 102)), {102: ON_ITS_GPU},
     ),
     "not all of its own tree for a call within it": (
         [helper(), helper(103, ppid=101), process(ppid=103, devices=GPU1), process(102, ppid=101)],
-        calls((100, 101), (103, 100), (100, 103)), {100: ON_ITS_GPU, 102: ENDS},
+        DAEMON | calls((100, 101), (103, 100), (100, 103)), {100: ON_ITS_GPU, 102: ENDS},
     ),
-    "a rank that only has every GPU open": ([process(devices=ALL_GPUS)], nvml({100: [0]}), {100: ENDS}),
-    "one that NVML lists on the other job's": ([process(devices=ALL_GPUS)], nvml({100: [1]}), {100: ON_ITS_GPU}),
-    "one with every GPU open, and no NVML": ([process(devices=ALL_GPUS)], {}, {100: ON_ITS_GPU}),
-    "a dead end on the other job's GPU": ([process(devices=GPU1, **STUCK)], {}, {100: ENDS}),
-    "one on a GPU that is nobody's": ([process(devices=frozenset({"nvidia2"}))], {}, {100: ENDS}),
+    "under a daemon that cannot be read": (
+        [helper(unseen="denied"), process(ppid=101, devices=GPU1)], {}, {100: ON_ITS_GPU},
+    ),
+    "under one that has only asked NVML": ([process(101), process(ppid=101, devices=GPU1)], DAEMON, {100: ON_ITS_GPU}),
+    "under one that has every file open, and pins nothing": (
+        [RANK.but(pid=101), RANK.but(ppid=101)], DAEMON | nvml({100: [1]}), {100: ON_ITS_GPU},
+    ),
+    "a rank that only has every GPU open": ([helper(), RANK.but(ppid=101)], DAEMON | nvml({100: [0]}), {100: ENDS}),
+    "one that NVML lists on the other job's": (
+        [helper(), RANK.but(ppid=101)], DAEMON | nvml({100: [1]}), {100: ON_ITS_GPU},
+    ),
+    "one with every GPU open, and no NVML": ([helper(), RANK.but(ppid=101)], DAEMON, {100: ON_ITS_GPU}),
+    "a dead end on the other job's GPU": ([helper(program="/bin/init"), process(ppid=101, devices=GPU1, **STUCK)],
+                                          DAEMON, {100: ENDS}),
     "one on another user's GPU": (
-        [process(devices=frozenset({"nvidia3"})), job(3, uid=BEN, gpus="2")], {}, {100: ENDS},
+        [helper(), process(ppid=101, devices=frozenset({"nvidia3"})), job(3, uid=BEN, gpus="2")], DAEMON, {100: ENDS},
     ),
-    "where Slurm hands out no GPUs": ([process(devices=GPU1)], {"site": SITE.but(gres=False)}, {100: ENDS}),
+    "where Slurm hands out no GPUs": (
+        [helper(), process(ppid=101, devices=GPU1)], DAEMON | {"site": SITE.but(gres=False)}, {100: ENDS},
+    ),
     "where the indexes are not known, any may be the other job's": (
-        [process()], {"site": SITE.but(minors=None)}, {100: ON_ITS_GPU},
+        [helper(), process(ppid=101)], DAEMON | {"site": SITE.but(minors=None)}, {100: ON_ITS_GPU},
     ),
-    "a job that began after the leak": (
-        [process(devices=GPU1), job(2, gpus="1", began=NOW), step(2, 2, None, born=NOW)], {}, {100: ENDS},
+    "not for what pins nothing": ([helper(), helper(102, ppid=101)], DAEMON | {"site": SITE.but(minors=None)},
+                                  {102: ENDS}),
+    "what it started before the other job began": (
+        [helper(started=2), process(ppid=101, devices=GPU1, started=4)], DAEMON, {100: ENDS},
     ),
-    "unless the holder is newer still": (
-        [process(devices=GPU1, started=NOW + 2), job(2, gpus="1", began=NOW + 1), step(2, 2, None, born=NOW + 1)], {},
-        {100: ON_ITS_GPU},
-    ),
-    "a job that began before the other ended": (
-        [process(devices=GPU1), job(2, gpus="1", began=60.0), step(2, 2, None, born=60.0)], {}, {100: ON_ITS_GPU},
+    "a new worker of that": (
+        [helper(started=2), process(102, ppid=101, devices=GPU1, started=4), process(ppid=102, devices=GPU1)], DAEMON,
+        {100: ENDS},
     ),
 
     # Environments and panes
@@ -174,6 +215,16 @@ TABLE = {
     "an older pane": ([tmux(started=2), helper(102, ppid=101, started=5 - 2 * TICK)], {}, {101: ENDS, 102: ENDS}),
     "one opened as the job began": ([tmux(started=4), helper(102, ppid=101, started=5 - TICK)], {}, {102: PANE}),
     "the pane that came with the server": ([tmux(), process(ppid=101, started=21.9)], {}, {100: ENDS, 101: ENDS}),
+    "a second pane that was opened as soon": (
+        [tmux(), process(102, ppid=101, started=20.1), process(ppid=101, started=20.2)], {}, {100: PANE, 102: ENDS},
+    ),
+    "a first pane whose server is older than the other job": (
+        [tmux(started=4.5), process(ppid=101, started=5.5)], {}, {100: PANE},
+    ),
+    "a pane with no GPU yet keeps its server, under Scope=gpu too": (
+        [tmux(started=2), process(ppid=101, started=3), helper(102, ppid=101, started=50)], SCOPE_GPU,
+        {100: ENDS, 101: PANE},
+    ),
     "one from two seconds later": ([tmux(), process(ppid=101, started=22)], {}, {100: PANE}),
     "a new command in an old pane": (
         [tmux(started=2), helper(102, ppid=101, started=3), process(ppid=102, started=50)], {}, {100: PANE},
@@ -196,32 +247,22 @@ def sharing(began):
 
 
 SAME_DEVICE = {
-    "what was on it before the next job got it": ([process(), *sharing(NOW + 1)], ENDS),
+    "what was on it before the next job got it": ([process(ppid=101), helper(), *sharing(NOW + 1)], ENDS),
     "what an old daemon starts on it for the next job": (
         [process(ppid=101, started=NOW + 2), helper(), *sharing(NOW + 1)], ON_ITS_GPU,
     ),
     "a job's own holder, beside an older job on the device": ([process(), *sharing(5.0)], ENDS),
-    "the same under a daemon that is as new": ([process(ppid=101), helper(started=15), *sharing(15.0)], ENDS),
-    "the same beside a newer job": ([process(), *sharing(30.0)], ENDS),
     "what a daemon from before the other job started since": (
         [process(ppid=102, started=40), helper(102, ppid=101, started=40), helper(), *sharing(30.0)], ON_ITS_GPU,
     ),
-    "what began after its own job's end": ([process(started=NOW + 1), *sharing(5.0)], ON_ITS_GPU),
-    "not what began as it ended": ([process(started=NOW), *sharing(5.0)], ENDS),
-    "with no record of its own job's GPUs, by its environment": (
-        [process(of=0, job=1, gpus="0"), job(ended=NOW, uid=None), job(2, gpus="0")], ENDS,
-    ),
-    "and with no word there either": ([process(of=0, job=1), job(ended=NOW, uid=None), job(2, gpus="0")], ON_ITS_GPU),
-    "by its job's GPUs, and not only its step's": (
-        [process(devices=GPU1), step(gpus="0"), job(ended=NOW, gpus="0,1"), job(2, gpus="1")], ENDS,
-    ),
+    "what began after its own job's end, with no daemon": ([process(started=NOW + 1), *sharing(5.0)], ENDS),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", SAME_DEVICE)
 def test_on_a_device_that_two_jobs_have(name):
     things, expected = SAME_DEVICE[name]
-    check(judge(things, EPILOG), {100: expected})
+    check(judge(things, EPILOG | DAEMON), {100: expected})
 
 
 def test_a_step_leaves_what_works_for_another_job():
@@ -256,12 +297,14 @@ BESIDE_A_STEP = {
         [process(), helper(of=3), step(3, keep=True)], calls((101, 100)), HAS_CLIENT,
     ),
     "not if that is its own step's daemon": ([process(), helper(task=1)], calls((101, 100)), STEP_OVER),
-    "work on the other step's GPU": ([process(devices=GPU1)], {}, ON_ITS_GPU),
+    "an orphan on the other step's GPU": ([process(devices=GPU1)], {}, STEP_OVER),
+    "a daemon's work there": ([helper(), process(ppid=101, devices=GPU1)], DAEMON, ON_ITS_GPU),
     "not if that step began after this one's end": (
-        [process(devices=GPU1, started=NOW + 2), step(2, ended=None, gpus="1", born=NOW)], {}, STEP_OVER,
+        [helper(), process(ppid=101, devices=GPU1, started=NOW + 2), step(2, ended=None, gpus="1", born=NOW)], DAEMON,
+        STEP_OVER,
     ),
     "nor if it is the batch script, which has them all": (
-        [process(devices=GPU1), step(2, ended=None, gpus="0,1", number=BATCH)], {}, STEP_OVER,
+        [helper(), process(ppid=101, devices=GPU1), step(2, ended=None, gpus="0,1", number=BATCH)], DAEMON, STEP_OVER,
     ),
     "a pane that the other step may have opened": ([tmux(), process(ppid=101, started=50)], {}, PANE),
 }  # fmt: skip

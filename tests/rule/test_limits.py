@@ -101,7 +101,7 @@ def test_a_sigterm_that_a_user_sent_is_not_known_so_a_save_may_get_a_second():
 
 MAY_BE_ANOTHERS = {
     "a tmux pane": [process(ppid=101, started=50), helper(program="/bin/tmux")],
-    "memory on a GPU": [process(devices=GPU1)],
+    "a daemon's work on that job's GPU": [process(ppid=101, devices=GPU1), helper(unseen="it may listen")],
 }
 
 

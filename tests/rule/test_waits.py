@@ -27,6 +27,7 @@ TABLE = {
     ),
     "NVML says nothing of AMD's": (process(devices=frozenset({"kfd"})), EPILOG | {"memory": GpuMemory()}, True),
     "not if the GPU's memory is a running job's": (process(devices=ALL_GPUS), EPILOG | nvml({200: [0]}), False),
+    "for one that is exiting": (helper(exiting=True), EPILOG | nvml(unexplained=[0]), True),
     "not for what has no GPU, and a grace ahead": (helper(), EPILOG, False),
     "but for what is about to go": (helper(), EPILOG | {"settings": {"grace_seconds": 2}}, True),
     "and only for five seconds": (helper(), EPILOG | {"settings": {"grace_seconds": 2}, "now": NOW + 5}, False),
@@ -95,3 +96,14 @@ def test_who_waits_within_a_job(name):
 )
 def test_the_longest_wait(options, seconds):
     assert wait.latest_release(scene(**options)) == NOW + seconds
+
+
+@pytest.mark.parametrize(
+    ("memory", "expected"),
+    [(nvml(unexplained=[1]), False), (nvml(unexplained=[1, 2]), True), (nvml({100: [1]}), True), ({}, True)],
+    ids=["host pids", "and a GPU that is nobody's", "listed", "no NVML"],
+)
+def test_an_epilog_does_not_wait_for_memory_that_may_be_a_running_jobs(memory, expected):
+    snapshot = scene(process(devices=ALL_GPUS - {"nvidia0"}), *OVER, job(2, gpus="1"), **EPILOG, **memory)
+    (signal,) = Timing().plan(rule.decide(snapshot), snapshot)
+    assert wait.is_in_the_way(signal, snapshot) == expected

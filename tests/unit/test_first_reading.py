@@ -7,7 +7,7 @@ import pytest
 
 from gpuleash.node import gpu_memory, proc
 from gpuleash.node.history import History
-from gpuleash.node.nvml import Gpu, Unavailable
+from gpuleash.node.nvml import LATE, Gpu, Unavailable
 
 
 class Helper:
@@ -27,8 +27,11 @@ class Helper:
 
     def read(self, seconds):
         if not self.is_ready(seconds):
-            raise Unavailable("no answer")
+            raise Unavailable(LATE)
         return [Gpu(0)]
+
+    def ask(self):
+        pass
 
     def close(self):
         pass
@@ -44,14 +47,39 @@ TABLE = {
 }
 
 
+@pytest.fixture
+def readings(monkeypatch):
+    def make(helper, notice):
+        monkeypatch.setattr(gpu_memory, "Nvml", lambda: helper)
+        monkeypatch.setattr(proc, "stat", helper.stat)
+        monkeypatch.setattr(proc, "now", lambda: helper.now)
+        return gpu_memory.Readings(History(shared=False), notice)
+
+    return make
+
+
 @pytest.mark.parametrize("what", TABLE)
-def test_only_a_helper_that_is_getting_on_is_given_longer(monkeypatch, what):
+def test_only_a_helper_that_is_getting_on_is_given_longer(readings, what):
     blocks_at, answers_at, has_reading, goes_on_at = TABLE[what]
-    helper = Helper(blocks_at, answers_at)
-    monkeypatch.setattr(gpu_memory, "Nvml", lambda: helper)
-    monkeypatch.setattr(proc, "stat", helper.stat)
-    monkeypatch.setattr(proc, "now", lambda: helper.now)
-    notices = []
-    assert bool(gpu_memory.Readings(History(shared=False), notices.append).first()) == has_reading
+    helper, notices = Helper(blocks_at, answers_at), []
+    nvml = readings(helper, notices.append)
+    assert bool(nvml.first()) == has_reading
     assert helper.now == pytest.approx(goes_on_at, abs=0.1)
+    nvml.close()
     assert bool(notices) != has_reading
+
+
+def test_a_late_answer_is_used_when_it_comes(readings):
+    nvml = readings(helper := Helper(0, 20), pytest.fail)
+    assert not nvml.first() and nvml.is_awaited
+    helper.now = 20
+    nvml.poll()
+    assert nvml.latest and not nvml.is_awaited
+    nvml.close()
+
+
+def test_an_answer_is_not_awaited_for_ever(readings):
+    nvml = readings(helper := Helper(0, math.inf), pytest.fail)
+    nvml.first()
+    helper.now = gpu_memory.LATEST_SECONDS
+    assert not nvml.is_awaited

@@ -37,7 +37,17 @@ class Machine:
     def __init__(self, root):
         self.root, self.nvml, self.nvml_calls = root, NOT_INSTALLED, 0
 
-    def build(self, gres=FILES, slurm="", cgroup="", dev=range(4), driver=None, nvml=NOT_INSTALLED, slurmd=None):
+    def build(
+        self,
+        gres=FILES,
+        slurm="",
+        cgroup="",
+        dev=range(4),
+        driver=None,
+        nvml=NOT_INSTALLED,
+        slurmd=None,
+        release="22.05.8",
+    ):
         """`driver` has a minor, or the whole text of `information`, for each address. No `slurmd` fails."""
         self.nvml = nvml
         self.write("slurm.conf", f"GresTypes=gpu\nSlurmdPidFile={self.root}/%n.pid\n{slurm}")
@@ -49,7 +59,11 @@ class Machine:
             text = gpu if isinstance(gpu, str) else f"Model: \t\t A100\nDevice Minor: \t {gpu}\nGPU Excluded:\t No"
             self.write(f"driver/0000:{9 + number:02x}:00.0/information", text)
         prints = "exit 1" if slurmd is None else f"cat >&2 <<'END'\n{slurmd}\nEND"
-        self.write("sbin/slurmd", f"#!/bin/sh\necho >>{self.root}/slurmd.ran\n{prints}").chmod(0o755)
+        version = f'[ "$1" != -V ] || exec echo slurm-wlm {release}'
+        notes = (
+            f'echo >>{self.root}/slurmd.ran; cd "${{4%/*}}"; cat "$4" gres.conf cgroup.conf >{self.root}/slurmd.read'
+        )
+        self.write("sbin/slurmd", f"#!/bin/sh\n{version}\n{notes}\n{prints}").chmod(0o755)
         return self
 
     def write(self, name, text):
@@ -127,7 +141,11 @@ NODES = {
     "ConstrainDevices, and slurmd fails": gives(None, driver=BUS, nvml=found(*BUS), **CONFINED),
     "ConstrainDevices without task/cgroup": gives((2, 3, 0, 1), cgroup=CONFINED["cgroup"], driver=BUS),
     "task/cgroup without ConstrainDevices": gives((2, 3, 0, 1), slurm=CONFINED["slurm"], driver=BUS),
-    "env_uuid": gives((1, 0), gres=f"{AUTO}\nName=gpu Flags=env_uuid", slurmd=whole(1, 0), driver=BUS),
+    "env_uuid that Slurm ignores": gives((2, 3, 0, 1), gres=f"{FILES} Flags=env_uuid", driver=BUS),
+    "the same with AutoDetect": gives(
+        (2, 3, 0, 1), gres=f"{AUTO}\nName=gpu Flags=env_uuid", slurmd=whole(0, 1, 2, 3), driver=BUS
+    ),
+    "env_uuid, and slurmd fails": gives(None, gres=f"{AUTO}\nName=gpu Flags=env_uuid", nvml=found(*BUS)),
     "UUIDs by slurmd's word": gives((1, 0), gres=AUTO, slurmd=whole(1, 0, flags="HAS_FILE,UUID"), driver=BUS),
     "another vendor": gives(None, gres="Name=gpu File=/dev/dri/renderD128", dev=()),
     "Slurm hands out no GPUs": gives(None, slurm="GresTypes=nic", driver=BUS),
@@ -144,6 +162,17 @@ def test_each_index_stands_for_the_device_that_an_obedient_job_gets(machine, nod
 def test_plain_files_and_a_driver_need_neither_nvml_nor_slurmd(machine):
     machine.build(driver=BUS).minors()
     assert machine.nvml_calls == 0 and not (machine.root / "slurmd.ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("release", "has_own"), [("23.11.11", False), ("24.05.8", True), ("26.05.3", True), ("?", True)]
+)
+def test_a_slurmd_that_may_clear_the_limits_of_its_cgroup_is_given_no_cgroups(machine, release, has_own):
+    machine.build(slurmd=listing("/dev/nvidia[0-3]", count=4), release=release, **CONFINED)
+    assert machine.minors() == (0, 1, 2, 3)
+    read = (machine.root / "slurmd.read").read_text()
+    assert CONFINED["slurm"] in read and FILES in read
+    assert ("CgroupPlugin=disabled" in read, CONFINED["cgroup"] in read) == (has_own, not has_own)
 
 
 def test_a_driver_that_blocks_is_given_up_on(machine, monkeypatch):

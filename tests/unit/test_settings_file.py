@@ -14,7 +14,7 @@ KEYS = [f"{key}=".encode() for key in settings.SPELLINGS]
 CLEAN = """\
 Mode=audit
 ReapAt=job
-Scope=gpu
+Scope=all
 Unowned=reap
 ExemptUsers=ana,6002
 ExemptPrograms=/usr/bin/Xorg,/opt/my tools/a#b
@@ -26,7 +26,7 @@ MetricsFile=/var/lib/leash.prom
 MEANING = {
     "mode": "audit",
     "reap_at": "job",
-    "scope": "gpu",
+    "scope": "all",
     "unowned": "reap",
     "exempt_users": ("ana", "6002"),
     "exempt_programs": ("/usr/bin/Xorg", "/opt/my tools/a#b"),
@@ -70,7 +70,7 @@ def test_each_form_means_the_same(form):
 @pytest.mark.parametrize("text", [b"", b"\n\n", b"# Mode=off", b"\xef\xbb\xbf"])
 def test_an_empty_file_gives_the_defaults(text):
     chosen = settings.parse(text)
-    assert (chosen.mode, chosen.reap_at, chosen.scope, chosen.unowned) == ("enforce", "step", "all", "report")
+    assert (chosen.mode, chosen.reap_at, chosen.scope, chosen.unowned) == ("enforce", "step", "gpu", "report")
     assert (chosen.grace_seconds, chosen.kill_wait_seconds, chosen.metrics_file) == (30, 60, "")
 
 
@@ -224,8 +224,8 @@ def test_a_nodes_line_holds_only_on_its_nodes(hostlist, inside, outside):
 
 
 def test_the_later_of_two_lines_for_a_node_holds():
-    text = b"NodeName=n[1-9] Mode=audit Scope=gpu\nNodeName=n5 Mode=enforce"
-    assert settings.parse(text, node="n5").but(hostlists=()) == settings.Settings(scope="gpu")
+    text = b"NodeName=n[1-9] Mode=audit Scope=all\nNodeName=n5 Mode=enforce"
+    assert settings.parse(text, node="n5").but(hostlists=()) == settings.Settings(scope="all")
 
 
 def test_the_nodes_name_is_slurms_or_else_the_hosts(monkeypatch):
@@ -237,8 +237,8 @@ def test_the_nodes_name_is_slurms_or_else_the_hosts(monkeypatch):
 
 
 def test_a_partition_has_its_own_settings_over_the_general_ones():
-    chosen = settings.parse(b"PartitionName=debug Mode=enforce ExemptUsers=ben\nMode=audit Scope=gpu ExemptUsers=ana")
-    assert chosen.of_partition("debug") == settings.Settings(scope="gpu", exempt_users=("ben",))
+    chosen = settings.parse(b"PartitionName=debug Mode=enforce ExemptUsers=ben\nMode=audit Scope=all ExemptUsers=ana")
+    assert chosen.of_partition("debug") == settings.Settings(scope="all", exempt_users=("ben",))
     assert chosen.of_partition("other") is chosen and chosen.mode == "audit"
 
 

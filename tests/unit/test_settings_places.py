@@ -23,11 +23,11 @@ def site(tmp_path, monkeypatch):
 
 def test_the_first_file_that_exists_is_read_and_none_is_merged(site):
     assert (settings_file.load().mode, settings_file.stamp()) == ("enforce", "none")
-    (site / "prefix/etc/gpuleash.conf").write_text("Mode=audit Scope=gpu")
-    assert (settings_file.load().mode, settings_file.load().scope) == ("audit", "gpu")
+    (site / "prefix/etc/gpuleash.conf").write_text("Mode=audit Scope=all")
+    assert (settings_file.load().mode, settings_file.load().scope) == ("audit", "all")
     before = settings_file.stamp()
     (site / "slurm/gpuleash.conf").write_text("Mode=warn")
-    assert (settings_file.load().mode, settings_file.load().scope) == ("warn", "all")
+    assert (settings_file.load().mode, settings_file.load().scope) == ("warn", "gpu")
     assert settings_file.stamp() != before
     (site / "etc/gpuleash.conf").write_text("Mode=off")
     assert settings_file.load().mode == "off"

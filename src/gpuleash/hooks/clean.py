@@ -22,7 +22,7 @@ def _needs_a_sweep(process: Process, snapshot: Snapshot) -> bool:
     hook, step = snapshot.hook, snapshot.marked_step(process)
     if step and step.id in snapshot.live and hook.precedes_work:
         return _may_be_on_the_callers_gpu(process, step, snapshot)
-    if process.devices or process.unseen or hook.after_sigkill:
+    if process.devices or process.exiting or process.unseen or hook.after_sigkill:
         return True
     if step is None:
         return False

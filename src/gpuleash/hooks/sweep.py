@@ -39,6 +39,7 @@ class Sweep(loop.Caller):
         hook = quick.known.hook
         self._caller = caller
         self.log = Log(quick.known.settings, hook.node, hook.name, hook.writes)
+        quick.known = quick.known.but(waiting_job=hook.job if hook.precedes_work else None)
         self.full = FullScan(quick, self.log.notice)
         self._is_a_command = hook.waits_for == table.EVERYTHING
         self._reporter = Reporter(hook, self.full.history, self.full.nvml, self.log, keeps_entries=self._is_a_command)
@@ -113,7 +114,7 @@ class Sweep(loop.Caller):
         self._reporter.before_signals(turn)
 
     def announce(self, due: Sequence[Signal], turn: Turn) -> None:
-        self._reporter.job_output.announce(due, turn)
+        self._reporter.job_output.announce(due, turn, self.in_background)
 
     def after_signals(self, turn: Turn) -> float | None:
         snapshot, hook = turn.snapshot, turn.snapshot.hook
@@ -123,29 +124,37 @@ class Sweep(loop.Caller):
         self._reporter.after_signals(turn, pinning)
         self._deal_with_survivors(turn)
         in_the_way = [each.leftover for each in turn.awaited if wait.is_in_the_way(each, snapshot)]
+        undecided = [
+            each for each in turn.decisions if wait.may_soon_free_its_gpus(each, self.full.nvml.is_awaited, snapshot)
+        ]
         if not (self._caller.released or self._is_a_command):
-            self._hold_or_release(in_the_way, turn)
+            self._hold_or_release(in_the_way, undecided, turn)
         if snapshot.now > hook.time + hook.seconds:
             return None
-        if self._has_work_left(in_the_way, turn):
+        if self._has_work_left(in_the_way, turn) or any(each.reason in IN_USE_REASONS for each in undecided):
             return self._pause_at_work(snapshot)
         return WATCHING_PAUSE if self._has_reason_to_watch(turn) else None
 
     # When the caller goes on
 
-    def _hold_or_release(self, in_the_way: list[Decision], turn: Turn) -> None:
+    def _hold_or_release(self, in_the_way: list[Decision], undecided: list[Decision], turn: Turn) -> None:
         snapshot, hook = turn.snapshot, turn.snapshot.hook
-        self._waited_for.update({each.process.key: each for each in in_the_way if each.devices})
+        self._waited_for.update({each.process.key: each for each in in_the_way if each.devices or each.pins})
         if in_the_way or self._last_in_the_way == NEVER:
             self._last_in_the_way = snapshot.now
         slipping = hook.waits_for != table.NOTHING and _may_have_missed_one(snapshot, self._last_in_the_way)
-        must_wait = in_the_way or slipping or turn.put_off or self._reporter.holds_up_the_caller(self._waited_for, turn)
+        may_be_in_the_way = hook.precedes_work and any(
+            wait.is_on_the_callers_gpus(each, snapshot) for each in undecided
+        )
+        unfinished = bool(in_the_way) or may_be_in_the_way
+        must_wait = unfinished or slipping or turn.put_off or self._reporter.holds_up_the_caller(self._waited_for, turn)
         if must_wait and snapshot.now < wait.latest_release(snapshot):
             return self._reporter.job_output.of_waiting(in_the_way, snapshot)
-        self._reporter.at_release(bool(in_the_way), list(self._waited_for.values()), owner.running_jobs(snapshot), turn)
+        self._reporter.at_release(unfinished, list(self._waited_for.values()), owner.running_jobs(snapshot), turn)
         self._tidy(turn)
         self._caller.release(self._exit_code)
         self.in_background = True
+        self.full.quick.known = self.full.quick.known.but(waiting_job=None)
 
     def _pause_at_work(self, snapshot: Snapshot) -> float:
         """It does not sleep past the time to let the caller go on, or a step would end before its user is told."""
@@ -230,10 +239,16 @@ class Sweep(loop.Caller):
 def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
     """Whether the decision, or what is said of it, depends on which GPUs the process pins."""
     hook = snapshot.hook
-    if not decision.process.devices or decision.settings.mode == "off":
+    if decision.settings.mode == "off":
         return False
     if decision.action == END or decision.reason in IN_USE_REASONS:
-        return True
+        return bool(decision.process.devices or (decision.process.exiting and decision.pins))
+    if (
+        not decision.process.devices
+    ):  # Only NVML can tell whether one that is exiting held the GPU of a job that starts.
+        return (
+            decision.process.exiting and decision.job is None and hook.precedes_work and bool(snapshot.callers_indexes)
+        )
     if hook.watches_ranks:  # NVML may show that the worker has a context of its own.
         return decision.is_dead_ranks_worker
     is_a_users = decision.job is not None or snapshot.is_a_person(decision.process.uid)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gpuleash.hooks import table
+from gpuleash.kill import owner
 from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
-from gpuleash.model import NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
+from gpuleash.model import IN_USE_REASONS, NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
 from gpuleash.scan import gpus
 
 REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
@@ -38,23 +39,43 @@ def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
     return waits_for == table.EVERYTHING
 
 
+def may_soon_free_its_gpus(spared: Decision, nvml_is_awaited: bool, snapshot: Snapshot) -> bool:
+    """Whether a process that gets no signal, as things stand, is worth a wait all the same.
+
+    One that is in use may turn out not to be, once NVML has answered. One of no known job may be exiting.
+    """
+    if spared.reason in IN_USE_REASONS:
+        return nvml_is_awaited and bool(spared.pins)
+    in_time = snapshot.now < snapshot.hook.time + spared.settings.kill_wait_seconds
+    is_nobodys = spared.job is None and spared.settings.mode == "enforce"
+    return is_nobodys and spared.process.exiting and bool(spared.pins) and in_time
+
+
 def _holds_up_an_epilog(signal: Signal, snapshot: Snapshot) -> bool:
     leftover, hook, now = signal.leftover, snapshot.hook, snapshot.now
     if leftover.step and leftover.reason != "job-over":  # It is on a GPU that is still its job's.
         return False
-    if may_pin(leftover, snapshot):
+    if may_pin(leftover, snapshot) and not _may_only_see_running_jobs(leftover, snapshot):
         return not snapshot.site.serial or now < hook.time + SERIAL_SECONDS
     sigterm, until = snapshot.note(leftover.process, TERM), hook.time + REST_SECONDS
     about_to_go = signal.due < until or (sigterm is not None and now < sigterm.time + TERM_TO_KILL_SECONDS)
     return leftover.job == hook.job and about_to_go and now < until
 
 
+def _may_only_see_running_jobs(leftover: Decision, snapshot: Snapshot) -> bool:
+    """Whether NVML does not list it, and it pins only GPUs that running jobs have, whose memory that may well be."""
+    pinned = set(gpu_numbers(leftover.pins))
+    if snapshot.memory is None or not pinned or gpus.where_listed(leftover.process, snapshot):
+        return False
+    taken = [gpus.given_to_job(job, snapshot) or () for job in owner.running_jobs(snapshot)]
+    return pinned.isdisjoint(gpus.given_to_job(leftover.job, snapshot) or ()) and not pinned.difference(*taken)
+
+
 def may_pin(leftover: Decision, snapshot: Snapshot) -> bool:
     """One that cannot be read may, unless NVML explains all the memory that is in use."""
     if leftover.process.unseen and not leftover.process.devices:
-        return (
-            snapshot.memory is None or bool(snapshot.memory.unexplained) or gpus.is_listed(leftover.process, snapshot)
-        )
+        memory = snapshot.memory
+        return memory is None or bool(memory.unexplained or memory.unread) or leftover.process.pid in memory.listed
     return bool(leftover.pins)
 
 

@@ -67,3 +67,7 @@ def has_a_connection(family: Iterable[Process], inherited: set[int], snapshot: S
         if leads_outside:
             return True
     return False
+
+
+def listens(process: Process, snapshot: Snapshot) -> bool:
+    return any(snapshot.sockets[inode].listens for inode in process.sockets & snapshot.sockets.keys())

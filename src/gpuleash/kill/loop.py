@@ -9,6 +9,7 @@ from gpuleash.kill import activity, rule
 from gpuleash.kill.signal import Sender, last_check
 from gpuleash.kill.timing import TERM_TO_KILL_SECONDS, Timing
 from gpuleash.model import (
+    CLAIMED,
     END,
     IN_USE,
     IN_USE_REASONS,
@@ -130,13 +131,16 @@ class Loop:
         """For the sweeps that come later, or take over."""
         history, process = self._history, decision.process
         if decision.reason in IN_USE_REASONS:
-            history.add(process.key, SEEN, decision.job, decision.pins)
+            history.add(process.key, SEEN, decision.job, decision.known_pins)
             history.add(process.key, IN_USE)
             history.drop(process.key, NO_LONGER_IN_USE)
+            history.drop(process.key, CLAIMED)
         elif decision.action == END:
-            history.add(process.key, SEEN, decision.job, decision.pins)
+            history.add(process.key, SEEN, decision.job, decision.known_pins)
             if history.get(process.key, IN_USE):
                 history.add(process.key, NO_LONGER_IN_USE)
+            if decision.claimed_by:
+                history.add(process.key, CLAIMED, decision.claimed_by)
         if (decision.action == END or decision.is_dead_ranks_worker) and activity.has_worked(process, snapshot):
             history.add(process.key, WORKED)
 

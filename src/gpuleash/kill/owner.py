@@ -88,7 +88,11 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
         return False
     if was_or_follows_a_leftover(process, snapshot):
         return True
-    return bool(process.devices) and snapshot.hook.closes(process) and _is_no_daemons_work(process, snapshot)
+    if not snapshot.hook.closes(process):
+        return False
+    if process.exiting:  # It shows no fds, so it may be a holder that the driver has yet to let go.
+        return process.started <= snapshot.hook.time and process.key not in snapshot.had_no_gpu
+    return bool(process.devices) and _is_no_daemons_work(process, snapshot)
 
 
 def _is_no_daemons_work(holder: Process, snapshot: Snapshot) -> bool:

@@ -5,14 +5,16 @@ What cannot be read counts as running, in use and busy. timing.py says when each
 
 from __future__ import annotations
 
-from gpuleash.kill import dead_ends, exempt, in_use, on_request, owner, stop_request, unmarked
+from gpuleash.kill import claim, dead_ends, exempt, in_use, on_request, owner, stop_request, unmarked
 from gpuleash.model import (
     CANNOT_SEE,
     DESCENT,
     END,
     ENVIRONMENT,
+    IN_USE,
     MARK,
     NEVER,
+    NO_LONGER_IN_USE,
     REPORT,
     SEEN,
     SPARE,
@@ -37,7 +39,7 @@ def decide(snapshot: Snapshot) -> list[Decision]:
     for pid, decision in decisions.items():
         decision = exempt.unless_exempt(decision, snapshot)
         decisions[pid] = _with_its_past(decision, snapshot) if decision.action == END else decision
-    decisions = in_use.spare_what_is_in_use(decisions, running, snapshot)
+    decisions = _spare_what_is_in_use(decisions, running, snapshot)
     return [each.but(enforced=True) if exempt.may_signal(each, snapshot.hook) else each for each in decisions.values()]
 
 
@@ -65,6 +67,9 @@ def _by_owner(process: Process, whose: Owner, dead_end_at: float, snapshot: Snap
         dead_end_at=dead_end_at,
     )
     end = owner.ended_at(whose, snapshot)
+    if process.exiting:  # Without NVML's word, it is waited for and never drains the node.
+        pins = gpus.pinned_while_exiting(process, whose.job if end else None, snapshot)
+        decision = decision.but(pins=pins, devices=pins if snapshot.memory else process.devices)
     if end is None:
         return _while_its_owner_runs(decision, snapshot)
     if end.reason == "job-over" and not _is_in_scope(decision, snapshot):
@@ -74,7 +79,7 @@ def _by_owner(process: Process, whose: Owner, dead_end_at: float, snapshot: Snap
 
 def _is_in_scope(decision: Decision, snapshot: Snapshot) -> bool:
     """Under Scope=gpu, a job's end takes only holders, what supervises them, and what follows from those."""
-    if decision.settings.scope == "all" or decision.process.devices:
+    if decision.settings.scope == "all" or decision.devices or decision.pins:
         return True
     return owner.was_or_follows_a_leftover(decision.process, snapshot)
 
@@ -178,3 +183,26 @@ def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:
         pinned = frozenset[str]().union(*(note.devices for note in notes))
         leftover = leftover.but(devices=leftover.devices | pinned, pins=leftover.pins | pinned)
     return stop_request.with_requests(leftover, snapshot)
+
+
+def _spare_what_is_in_use(
+    decisions: dict[int, Decision], running: dict[int, Running], snapshot: Snapshot
+) -> dict[int, Decision]:
+    """Returns the decisions with what is in use spared, but for the holders on a GPU that another user has now."""
+    uses = in_use.find(decisions, running, snapshot)
+    if claims := claim.find(decisions, uses, running, snapshot):
+        for pid, job in claims.items():
+            since = max(decisions[pid].since, job.began)
+            decisions[pid] = decisions[pid].but(lost_use=uses[pid], claimed_by=job.job, since=since)
+        uses = in_use.find({pid: each for pid, each in decisions.items() if pid not in claims}, running, snapshot)
+    for pid, use in uses.items():
+        decisions[pid] = decisions[pid].but(action=SPARE, reason=use.reason, jobs=(use.job,) if use.job else ())
+    return {pid: _with_new_grace(each, snapshot) for pid, each in decisions.items()}
+
+
+def _with_new_grace(decision: Decision, snapshot: Snapshot) -> Decision:
+    """The grace of a leftover that was in use begins when it no longer is."""
+    if decision.action != END or not snapshot.note(decision.process, IN_USE):
+        return decision
+    freed = snapshot.note(decision.process, NO_LONGER_IN_USE)
+    return decision.but(since=freed.time if freed else snapshot.now)

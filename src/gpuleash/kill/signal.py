@@ -74,7 +74,7 @@ class Sender:
         return True
 
     def _note(self, leftover: Decision, kind: str) -> bool:
-        return self._history.add(leftover.process.key, kind, leftover.job, leftover.pins)
+        return self._history.add(leftover.process.key, kind, leftover.job, leftover.known_pins)
 
     def _note_those_below_a_sigterm(self, snapshot: Snapshot) -> None:
         for process in snapshot.processes.values():

@@ -103,6 +103,8 @@ class Timing:
             sigterm_at, latest = ours.time, leftover.grace_ends
         elif leftover.sigterm_at is not None:
             sigterm_at, latest = leftover.sigterm_at, max(leftover.grace_ends, self._after_holders(leftover))
+        elif leftover.process.exiting:  # No signal hurries it. SIGKILL starts the clock of a drain.
+            return Signal(leftover=leftover, kind=KILL, due=leftover.grace_ends)
         elif leftover.process.started > self.overdue_since(leftover):
             sigterm_at, latest = max(self.overdue_since(leftover), last_sigterm), LONG_AGO
         else:
@@ -201,8 +203,7 @@ def _judge(members: list[Decision], inherited: set[int], snapshot: Snapshot) -> 
 
 
 def _only_listens(members: list[Decision], snapshot: Snapshot) -> bool:
-    sockets = filter(None, (snapshot.sockets.get(inode) for each in members for inode in each.process.sockets))
-    return any(socket.listens for socket in sockets) and not any(each.pins for each in members)
+    return any(family.listens(each.process, snapshot) for each in members) and not any(each.pins for each in members)
 
 
 def _idle_for_long_enough_at(processes: list[Process], snapshot: Snapshot) -> float:

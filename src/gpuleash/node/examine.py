@@ -45,6 +45,7 @@ class Examiner:
 
     def __init__(self, globs: tuple[str, ...] = ()) -> None:
         self._devices = Devices(globs)
+        self.device_names = frozenset(self._devices.files)
         self._last: dict[Key, Process] = {}
         self._readings: dict[int, _Reading] = {}
         self._wedged: set[int] = set()

@@ -6,9 +6,10 @@ Otherwise the job gets the bare index as CUDA_VISIBLE_DEVICES, and CUDA counts t
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpuleash.node import deadline, programs, slurmconf, trust
@@ -18,6 +19,7 @@ DEV = "/dev"
 DRIVER_GPUS = "/proc/driver/nvidia/gpus"
 DRIVER_SECONDS = 2.0
 SLURMD_SECONDS = 5.0  # Under AutoDetect=nvml it loads NVML.
+CAN_DISABLE_CGROUPS = (24, 5)  # No earlier release clears a cgroup's limits.
 GPU_FILE = re.compile(r"/dev/nvidia(\d+)")
 
 
@@ -42,15 +44,15 @@ def discover(conf: str, node: str, ask_nvml: Callable[[], list[Gpu] | None]) -> 
     if not present:
         return NO_ANSWER
     gres = slurmconf.gres_lines(conf, node)
-    by_uuid = any("env_uuid" in line.get("flags", "").lower() for line in gres)
-    enforced = by_uuid or slurmconf.constrains_devices(conf)
+    enforced = slurmconf.constrains_devices(conf)
     if enforced and slurmconf.autodetects(gres) and not _may_open_all(present):
         return NO_ANSWER  # In a job's device cgroup, slurmd would detect only that job's GPUs.
 
     plain = None if enforced else slurmconf.gpu_minors(gres)
     slurms = SlurmsGpus(plain) if plain else ask_slurmd(conf, node)
-    if slurms is None:
-        return NO_ANSWER if enforced else _without_slurmd(present, ask_nvml())
+    if slurms is None:  # Only slurmd can say whether it heeds Flags=env_uuid: it takes 26.05 and AutoDetect.
+        may_be_by_uuid = any("env_uuid" in line.get("flags", "").lower() for line in gres)
+        return NO_ANSWER if enforced or may_be_by_uuid else _without_slurmd(present, ask_nvml())
     if enforced or slurms.by_uuid or slurms.minors is None:
         return Answer(slurms.minors, lasts=True)
 
@@ -115,12 +117,35 @@ def ask_slurmd(conf: str, node: str) -> SlurmsGpus | None:
     """What `slurmd -G` lists, or None if it gives no answer."""
     if not (slurmd := _find_slurmd()):
         return None
-    # It prints to stderr, and without -v only what SlurmdDebug lets through.
-    command = ["sh", "-c", 'exec "$0" "$@" 2>&1', slurmd, "-G", "-v", "-f", conf, *(["-N", node] if node else [])]
     try:
-        return parse_listing(programs.run(command, SLURMD_SECONDS, {**os.environ, "SLURM_CONF": conf}))
-    except programs.ProgramError:
+        with _harmless(conf, slurmd) as own:
+            # It prints to stderr, and without -v only what SlurmdDebug lets through.
+            command = ["sh", "-c", 'exec "$0" "$@" 2>&1', slurmd, "-G", "-v", "-f", own, *["-N", node] * bool(node)]
+            return parse_listing(programs.run(command, SLURMD_SECONDS, {**os.environ, "SLURM_CONF": own}))
+    except (programs.ProgramError, OSError):
         return None
+
+
+@contextlib.contextmanager
+def _harmless(conf: str, slurmd: str) -> Iterator[str]:
+    """Gives a slurm.conf with which `slurmd -G` leaves cgroups alone.
+
+    Newer releases set up cgroups even to list GPUs. They clear the CPU and memory limits of the cgroup that they are
+    run from, which for a hook is slurmd's own. So they get links to Slurm's files, and a cgroup.conf of their own.
+    """
+    release = re.search(r"(\d+)\.(\d+)", programs.run([slurmd, "-V"], SLURMD_SECONDS))
+    if release and tuple(map(int, release.groups())) < CAN_DISABLE_CGROUPS:
+        yield conf
+        return
+    import tempfile
+
+    real, name = os.path.split(os.path.abspath(conf))
+    with tempfile.TemporaryDirectory(prefix="gpuleash-") as copy:
+        for entry in set(os.listdir(real)) - {"cgroup.conf"}:
+            os.symlink(f"{real}/{entry}", f"{copy}/{entry}")
+        with open(f"{copy}/cgroup.conf", "x") as file:
+            file.write("CgroupPlugin=disabled\n")
+        yield f"{copy}/{name}"
 
 
 def _find_slurmd() -> str | None:

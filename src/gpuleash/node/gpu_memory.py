@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from gpuleash.model import GpuMemory, gpu_numbers
+from gpuleash.model import gpu_numbers
 from gpuleash.node import proc
 from gpuleash.node.history import HELPER, History
-from gpuleash.node.nvml import Gpu, Nvml, Unavailable
+from gpuleash.node.nvml import LATE, Gpu, Nvml, Unavailable
 
 FIRST_SECONDS = 1.5  # A signal waits for the first reading until its helper has been blocked for this long,
 BUSY_SECONDS = 5.0  # or this long in all.
 AGAIN_SECONDS = 0.5
 QUICK_SECONDS = 0.02
 STUCK_SECONDS = 5.0  # A helper that has outlived its sweep by this much is stuck in the driver.
-IDLE_MIB = 64  # An idle GPU's figure is small, but not 0. No context is this small.
+LATEST_SECONDS = 30.0  # How long a first answer is hoped for. Without persistence mode, 25 s has been seen.
 
 
 def is_running(pid: int) -> bool:
@@ -41,11 +41,6 @@ def mib_beside_the_living(gpu: Gpu, dead: Collection[int]) -> int | None:
     if gpu.used_mib is None or gpu.unified or None in sizes:
         return None
     return max(0, gpu.used_mib - sum(filter(None, sizes)))
-
-
-def _is_explained(gpu: Gpu) -> bool:
-    mib = unexplained_mib(gpu)
-    return mib is not None and mib <= IDLE_MIB
 
 
 def may_pin(devices: Collection[str], gpu: int | None) -> bool:
@@ -97,23 +92,29 @@ class Readings:
         return self.latest or self.read((self._opened or 0) + FIRST_SECONDS - proc.now())
 
     def read(self, seconds: float) -> list[Gpu]:
+        """Returns a new reading, or [] if none comes in time. A later `poll` may still bring it."""
         self.open()
         try:
             if self._session and self._session.is_asked and self.latest:  # That answer would be an old one.
                 self._session.read(seconds)
             self.latest = self._session.read(seconds) if self._session else []
-            self.as_of = self._session.asked_at if self._session else 0.0
+            if self._session:
+                self.as_of, self.problem = self._session.asked_at, ""
         except Unavailable as error:
-            self.problem, self.is_absent = str(error), error.is_absent
-            if not error.is_absent:
-                self._notice(f"GPU memory is unknown: {error}")
-            self.close()
+            self.latest, self.problem, self.is_absent = [], str(error), error.is_absent
+            if self.problem != LATE:
+                self.close()
         self._read_at = proc.now()
         return self.latest
 
     @property
     def was_opened(self) -> bool:
         return self._opened is not None
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether NVML has yet to answer, and still may."""
+        return self._session is not None and not self.latest and proc.now() < (self._opened or 0) + LATEST_SECONDS
 
     def poll(self, at_once: bool = False) -> None:
         """Take a reading that is ready, and start the next if it is time, or `at_once`. It waits next to no time."""
@@ -125,18 +126,9 @@ class Readings:
             self.latest = []
             self.read(FIRST_SECONDS)
 
-    def memory(self, opened: Collection[int]) -> GpuMemory | None:
-        """What the latest reading says. Of the `opened` GPUs, one that NVML cannot read may have any memory."""
-        if not self.latest:
-            return None
-        listed: dict[int, frozenset[int]] = {}
-        for minor, pid in ((gpu.minor, pid) for gpu in self.latest for pid, _ in gpu.blamed if gpu.minor is not None):
-            listed[pid] = listed.get(pid, frozenset()) | {minor}
-        explained = {gpu.minor for gpu in self.latest if _is_explained(gpu)}
-        known = {gpu.minor for gpu in self.latest if gpu.minor is not None}
-        return GpuMemory(listed=listed, unexplained=frozenset({*opened, *known} - explained))
-
     def close(self) -> None:
         if self._session:
             self._session.close()
+            if self.problem and not self.is_absent:
+                self._notice(f"GPU memory is unknown: {self.problem}")
         self._session, self.latest = None, []

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gpuleash.node.nvml import Gpu
 
 RECORD = "gpu-order"
+METHOD = "2"  # It changes with the way of finding out, so that no answer outlives an upgrade that corrects it.
 DEV = "/dev"
 
 
@@ -70,7 +71,7 @@ def _minors_in(record: dict[str, str]) -> tuple[int, ...] | None:
 def _stamp(watched: list[str]) -> str:
     """A text that changes with a reboot, with any of the files, and with the GPUs' device files."""
     devices = [f"{DEV}/{name}" for name in sorted(os.listdir(DEV)) if name[:6] == "nvidia" and name[6:].isdecimal()]
-    return " ".join([proc.space(), *devices, *map(_version, [*watched, *devices, f"{DEV}/nvidia-caps"])])
+    return " ".join([METHOD, proc.space(), *devices, *map(_version, [*watched, *devices, f"{DEV}/nvidia-caps"])])
 
 
 def _version(path: str) -> str:

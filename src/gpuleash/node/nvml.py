@@ -12,8 +12,9 @@ from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
 
 MIB = 1 << 20
-PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
+OTHER_LISTS = ("Graphics", "MPSCompute")  # Some GPUs and drivers have only the list of compute processes.
 NOT_SUPPORTED, NOT_FOUND, LIBRARY_NOT_FOUND = 3, 6, 12
+LATE = "NVML did not answer in time"
 EXPLANATIONS = {
     4: "NVML denies this user access",
     9: "the NVIDIA driver is not loaded",
@@ -40,6 +41,7 @@ class Gpu(NamedTuple):
     used_mib: int | None = None  # Without the driver's reservation.
     total_mib: int | None = None
     blamed: tuple[tuple[int, int | None], ...] = ()  # Pid and MiB. The pid may be dead, or another's by now.
+    has_list: bool = False  # Without it, an empty `blamed` says nothing.
     mig: bool = False
     unified: bool = False  # Its memory is the system's, so no figure proves a leak or a release.
     problem: str = ""
@@ -72,7 +74,7 @@ class Nvml:
             rows = self._child.answer(seconds)
         except TimeoutError:
             self.is_asked = True
-            raise Unavailable("NVML did not answer in time") from None
+            raise Unavailable(LATE) from None
         except NoAnswer as error:
             raise Unavailable(str(error)) from None
         return [gpu._replace(blamed=tuple((pid, mib) for pid, mib in gpu.blamed)) for gpu in map(Gpu._make, rows)]
@@ -121,7 +123,8 @@ class _Library:
             gpu = gpu._replace(mig=bool(self._optional("nvmlDeviceGetMigMode", handle, default=[0])[0]))
             # With MIG, only a privileged caller gets figures from the parent.
             parts = list(self._instances(handle)) if gpu.mig else [handle]
-            gpu = gpu._replace(blamed=tuple(self._blamed(parts).items()))
+            with contextlib.suppress(Exception):
+                gpu = gpu._replace(blamed=tuple(self._blamed(parts).items()), has_list=True)
             memory = [api.nvmlDeviceGetMemoryInfo(part, version=api.nvmlMemory_v2) for part in parts]
         except Exception as error:
             if gpu.name and getattr(error, "value", 0) == NOT_SUPPORTED:  # An integrated part.
@@ -151,7 +154,8 @@ class _Library:
     def _blamed(self, parts: list[object]) -> dict[int, int | None]:
         blamed: dict[int, int | None] = {}
         for part in parts:
-            lists = (self._optional(f"nvmlDeviceGet{kind}RunningProcesses", part, []) for kind in PROCESS_LISTS)
+            lists = [self._api.nvmlDeviceGetComputeRunningProcesses(part)]
+            lists += [self._optional(f"nvmlDeviceGet{kind}RunningProcesses", part, []) for kind in OTHER_LISTS]
             for pid, size in {entry.pid: entry.usedGpuMemory for entries in lists for entry in entries}.items():
                 blamed[pid] = blamed.get(pid) if size is None else (blamed.get(pid) or 0) + size // MIB
         return blamed

@@ -13,18 +13,18 @@ def write(stamp: str, chosen: Settings) -> None:
     """`stamp` is that of the file in force, from before `chosen` was read from it."""
     stamps = {place: settings_file.stamp(place) for place in settings_file.candidates()}
     # Older shims know only /etc/slurm's file, and the oldest know only `mode` and `grace`.
-    wanted = {"settings": stamps[PATH], "mode": chosen.mode, "grace": str(_grace_ms(chosen))}
+    wanted = {"settings": stamps[PATH], "mode": chosen.mode, "grace": str(_wait_ms(chosen))}
     for number, (place, own_stamp) in enumerate(stamps.items()):
         wanted[f"file.{number}"] = f"{own_stamp} {place}"
     for partition, own in {"": chosen, **chosen.partitions}.items():
-        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {_grace_ms(own)}"
+        wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {_wait_ms(own)}"
         wanted[f"exempt.{partition}"] = _exempt_users(own)
     if not _is_written(wanted) and settings_file.stamp() == stamp:  # Else the stamps are newer than `chosen`.
         write_fields(f"{ROOT}/shim", **wanted)
 
 
-def _grace_ms(settings: Settings) -> int:
-    return int(settings.grace_seconds * 1000)
+def _wait_ms(settings: Settings) -> int:
+    return int((settings.grace_seconds + settings.kill_wait_seconds) * 1000)
 
 
 def _exempt_users(settings: Settings) -> str:

@@ -123,13 +123,13 @@ def autodetects(gres: list[dict[str, str]]) -> bool:
     return bool(choices) and choices[-1]["autodetect"].lower() != "off"
 
 
-def _gpu_lines(gres: list[dict[str, str]]) -> list[dict[str, str]]:
+def gpu_lines(gres: list[dict[str, str]]) -> list[dict[str, str]]:
     return [line for line in gres if line.get("name", "").lower() == "gpu"]
 
 
 def gpu_minors(gres: list[dict[str, str]]) -> tuple[int, ...] | None:
     """The N of each /dev/nvidiaN that gres.conf lists as a GPU. None where that does not settle Slurm's list."""
-    gpus = _gpu_lines(gres)
+    gpus = gpu_lines(gres)
     if autodetects(gres) or any("multiplefiles" in line for line in gpus):
         return None
     numbers = [file.removeprefix("/dev/nvidia") for line in gpus for file in expand(line.get("file", ""))]
@@ -156,7 +156,7 @@ def _has_several_types(configured: str | None, gres: list[dict[str, str]]) -> bo
     if configured is None and autodetects(gres):
         return True
     entries = [entry for entry in (configured or "").lower().split(",") if entry.startswith("gpu:")]
-    return len(entries) > 1 or len({line.get("type", "").lower() for line in _gpu_lines(gres)}) > 1
+    return len(entries) > 1 or len({line.get("type", "").lower() for line in gpu_lines(gres)}) > 1
 
 
 def site(path: str | None, node: str) -> Site:

@@ -18,44 +18,62 @@ TCP_LISTEN, TCP_OPEN = b"0A", (b"01", b"02", b"04", b"05")  # Established, calli
 V4_IN_V6 = b"0000000000000000" + b"%08X" % socket.htonl(0xFFFF)
 
 
-def of(processes: Iterable[Process]) -> dict[int, Socket]:
-    """By inode. Datagram sockets, and those whose peer has gone, are left out."""
-    wanted: set[int] = set()
-    namespaces = {}
-    for process in (process for process in processes if process.sockets):
-        wanted |= process.sockets
-        with contextlib.suppress(OSError):
-            namespaces[os.readlink(f"/proc/{process.pid}/ns/net")] = process.pid
-    found: dict[int, Socket] = {}
-    for pid in namespaces.values():
-        found |= _tcp(pid)
+def of(processes: Iterable[Process], neighbours: Iterable[int] = ()) -> dict[int, Socket]:
+    """By inode. Datagram sockets, and those whose peer has gone, are left out.
+
+    The other ends are sought in the network namespaces of these processes, and in those of the pids in `neighbours`.
+    """
+    holders = [process for process in processes if process.sockets]
+    wanted = set[int]().union(*(process.sockets for process in holders))
+    namespaces = one_per_namespace([*neighbours, *(process.pid for process in holders)])
+    found = _tcp(namespaces)
     if wanted - found.keys():
         try:
             found |= _unix()
         except OSError:
-            found |= _unix_without_peers()
+            found |= _unix_without_peers(os.getpid())
+    if wanted - found.keys():
+        for pid in one_per_namespace([os.getpid(), *namespaces])[1:]:
+            found = _unix_in_another_namespace(pid) | found
     return {inode: found[inode] for inode in wanted & found.keys()}
 
 
-def _tcp(pid: int) -> dict[int, Socket]:
-    """`0: 0100007F:2328 0100007F:C350 01 00000000:00000000 00:00000000 00000000 5001 0 91234 ...`"""
-    lines = (line for name in ("tcp", "tcp6") for line in _lines(f"/proc/{pid}/net/{name}"))
+def one_per_namespace(pids: Iterable[int]) -> list[int]:
+    """Returns the first of the pids in each network namespace. Unlike ns/net, this file needs no right to ptrace."""
+    first: dict[int, int] = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            first.setdefault(os.stat(f"/proc/{pid}/net/unix").st_ino, pid)
+    return list(first.values())
+
+
+def _tcp(pids: Iterable[int]) -> dict[int, Socket]:
+    """`0: 0100007F:2328 0100007F:C350 01 00000000:00000000 00:00000000 00000000 5001 0 91234 ...`
+
+    The namespaces are read as one table, since a connection may cross a bridge. Two may have the same addresses.
+    """
+    lines = (line for pid in pids for name in ("tcp", "tcp6") for line in _lines(f"/proc/{pid}/net/{name}"))
     rows = [(row[1].removeprefix(V4_IN_V6), row[2].removeprefix(V4_IN_V6), row[3], int(row[9])) for row in lines]
-    ends = {(near, far): inode for near, far, state, inode in rows if state in TCP_OPEN or inode}
-    doors = {near.partition(b":")[2] for near, _, state, _ in rows if state == TCP_LISTEN}
+    ends: dict[tuple[bytes, bytes], tuple[int, ...]] = {}
+    for near, far, _, inode in (row for row in rows if row[3]):
+        ends[near, far] = (*ends.get((near, far), ()), inode)
+    doors = {_port(near) for near, _, state, _ in rows if state == TCP_LISTEN}
     waiting: dict[bytes, list[int]] = {}  # By port. Until a client is accepted, the server's end has no inode.
-    for (near, far), inode in ends.items():
-        if not inode and (client := ends.get((far, near))):
-            waiting.setdefault(near.partition(b":")[2], []).append(client)
+    for near, far, state, inode in rows:
+        if state in TCP_OPEN and not inode:
+            waiting.setdefault(_port(near), []).extend(ends.get((far, near), ()))
     found = {}
     for near, far, state, inode in rows:
         if state == TCP_LISTEN:
-            found[inode] = Socket(listens=True, peers=tuple(waiting.get(near.partition(b":")[2], ())))
+            found[inode] = Socket(listens=True, peers=tuple(waiting.get(_port(near), ())))
         elif state in TCP_OPEN:
-            peer, called = ends.get((far, near)), far.partition(b":")[2] in doors
-            outbound = called and near.partition(b":")[2] not in doors
-            found[inode] = Socket(peers=(peer,) if peer else (), outbound=outbound, local=bool(peer))
+            peers, outbound = ends.get((far, near), ()), _port(far) in doors and _port(near) not in doors
+            found[inode] = Socket(peers=peers, outbound=outbound, local=bool(peers))
     return found
+
+
+def _port(address: bytes) -> bytes:
+    return address.partition(b":")[2]
 
 
 def _lines(path: str) -> list[list[bytes]]:
@@ -105,11 +123,23 @@ def _pieces(data: bytes, header: str) -> Iterator[tuple[int, bytes]]:
         at += max(size, (length + 3) & ~3)
 
 
-def _unix_without_peers() -> dict[int, Socket]:
+def _unix_without_peers(pid: int) -> dict[int, Socket]:
     """`ffff...: 00000003 00000000 00000000 0001 03 91234 /tmp/tmux-5001/default`"""
-    rows = [row for row in _lines("/proc/net/unix") if len(row) > 6 and row[6].isdigit() and row[4] != b"0002"]
+    rows = [row for row in _lines(f"/proc/{pid}/net/unix") if len(row) > 6 and row[6].isdigit() and row[4] != b"0002"]
     found = {int(row[6]): Socket(outbound=len(row) == 7) for row in rows if row[5] == b"03"}
     return found | {int(row[6]): Socket(listens=True) for row in rows if row[3] == b"00010000"}
+
+
+def _unix_in_another_namespace(pid: int) -> dict[int, Socket]:
+    """The end that a server has accepted lies in its client's namespace, where sock_diag does not reach.
+
+    /proc names no peers, so every caller in that namespace may be the client.
+    """
+    there = _unix_without_peers(pid)
+    callers = tuple(inode for inode, each in there.items() if each.outbound)
+    listening = {inode: each for inode, each in there.items() if each.listens}
+    accepted = [inode for inode, each in there.items() if callers and not (each.outbound or each.listens)]
+    return listening | dict.fromkeys(accepted, Socket(peers=callers))
 
 
 def held_by(pid: int) -> set[int] | None:

@@ -60,7 +60,9 @@ def set_gauges(first: Turn, last: Turn, running: Mapping[int, Running], denied: 
 def count_leftover_holders(decisions: Iterable[Decision]) -> int:
     """One that is exiting shows no fds, and holds its GPU until it has gone."""
     leftovers = (each for each in decisions if each.action == END)
-    return sum(bool(each.devices if each.process.exiting else each.process.devices) for each in leftovers)
+    return sum(
+        bool((each.devices or each.pins) if each.process.exiting else each.process.devices) for each in leftovers
+    )
 
 
 def _is_a_persons(decision: Decision, snapshot: Snapshot) -> bool:

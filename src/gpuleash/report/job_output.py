@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import time
 from collections.abc import Iterable, Sequence
 
-from gpuleash.model import END, MARK, SPARE, Decision, Hook, Key, Signal, Snapshot, Turn
+from gpuleash.model import END, MARK, SPARE, Decision, Hook, Key, Signal, Snapshot, Step, Turn
 from gpuleash.node import proc
 from gpuleash.node.gpus import label
 from gpuleash.node.history import History
@@ -20,12 +21,14 @@ from gpuleash.report.events import NOTICED_SECONDS
 from gpuleash.report.words import owner_name
 from gpuleash.text import printable, processes
 
-TOLD, WARNED = "told", "warned"  # Notes in the history.
+TOLD, TOLD_OF_CLAIM, WARNED = "told", "told-of-claim", "warned"  # Notes in the history.
 FILTER_SECONDS = 3.0  # What holds no GPU and ends by itself this soon, as a log filter does, draws no line.
 DAEMON_SECONDS = 0.5  # The same for one that has left its task's session, and so means to stay.
 MOST_APPENDS = 8  # Under way at once.
+HEAD_START_SECONDS = 0.25  # The longest that signals wait for a line to reach a job's output file.
 HOW_TO_KEEP = "To keep them until the job ends, set GPULEASH=job."
 HOW_TO_FINISH = "To let background work finish, end the job's script with `wait`."
+WHY_IT_WAS_LOST = "{user} was using it, but Slurm has given that GPU to another user. Run a server in a job of its own."
 WHAT_AND_ADVICE = {
     "step-over": ("that {step} left behind", HOW_TO_KEEP),
     "task-crashed": ("that task {task} on {node} of {step} left behind when it failed", HOW_TO_KEEP),
@@ -50,16 +53,26 @@ class JobOutput:
 
     # What is ended
 
-    def announce(self, due: Sequence[Signal], turn: Turn) -> None:
-        """A running step may end, and close its stderr, as soon as they die. So its user is told first."""
-        leftovers = _with_their_holders([each.leftover for each in due], turn)
+    def announce(self, due: Sequence[Signal], turn: Turn, in_background: bool) -> None:
+        """Tell first those whom nothing keeps from looking the moment that their processes die.
+
+        A running step may then end, and close its stderr. A job that has left the queue waits for no hook.
+        """
+        snapshot, leftovers = turn.snapshot, _with_their_holders([each.leftover for each in due], turn)
         for leftover in leftovers:
             self._note_groups(leftover)
         if self._has_stderr and not (self._hook.closes_step or self._hook.precedes_work):
-            for group in _grouped(self._yet_to_be(TOLD, leftovers, turn.snapshot)):
-                line = _line("ending {what}.", group, turn.snapshot)
-                if not say_on_stderr(line):
+            for group in _grouped(self._yet_to_be(TOLD, leftovers, snapshot)):
+                if not say_on_stderr(_line("ending {what}.", group, snapshot)):
                     self._untold.update({each.process.key: each for each in group})
+        of_finished_jobs = [
+            each for each in leftovers if each.lost_use or (in_background and each.reason == "job-over")
+        ]
+        for group in _grouped(self._yet_to_be(TOLD, of_finished_jobs, snapshot)):
+            self._say("ending {what}.", group, snapshot)
+        latest = proc.now() + HEAD_START_SECONDS
+        while of_finished_jobs and self._is_appending() and proc.now() < latest:
+            time.sleep(0.002)
 
     def of_signals(self, turn: Turn) -> None:
         """Say "ended" of each leak whose signalled processes have all gone."""
@@ -168,13 +181,20 @@ class JobOutput:
 
     def _yet_to_be(self, note: str, decisions: Iterable[Decision], snapshot: Snapshot) -> list[Decision]:
         """Those of which no sweep has spoken, and this one can. From now on it has."""
-        of_jobs = (each for each in decisions if each.job and each.reason != "user-asked")
+        of_jobs = (each for each in decisions if each.job and each.reason != "user-asked" and not each.process.exiting)
         in_reach = (each for each in of_jobs if self._can_reach_its_user(each, snapshot))
-        return [each for each in in_reach if self._history.add(each.process.key, note)]
+        return [each for each in in_reach if self._is_first_to_note(note, each)]
+
+    def _is_first_to_note(self, note: str, decision: Decision) -> bool:
+        """That running work loses a process is news, whatever was said of it when its job ended."""
+        is_first = self._history.add(decision.process.key, note)
+        return (
+            self._history.add(decision.process.key, TOLD_OF_CLAIM) if note == TOLD and decision.lost_use else is_first
+        )
 
     def _can_reach_its_user(self, leftover: Decision, snapshot: Snapshot) -> bool:
         """A sweep that cannot must leave the one line to the hook that has the step's stderr."""
-        return self._has_stderr_of(leftover) or snapshot.output_of(leftover.job) is not None
+        return self._has_stderr_of(leftover) or bool(_outputs_for(leftover, snapshot))
 
     def _has_stderr_of(self, leftover: Decision) -> bool:
         return self._has_stderr and leftover.job == self._hook.job
@@ -189,10 +209,17 @@ class JobOutput:
         first, line = group[0], _line(pattern, group, snapshot)
         if self._has_stderr_of(first) and say_on_stderr(line):
             return
-        if self._hook.writes and (batch := snapshot.output_of(first.job)) and len(self._appends) < MOST_APPENDS:
-            self._note_groups(first)
-            text = f"gpuleash: {printable(line)}\n"
-            self._appends.append(Append(batch, first.process.gid, self._groups[first.process.uid], text))
+        for batch in _outputs_for(first, snapshot):
+            if self._hook.writes and len(self._appends) < MOST_APPENDS:
+                self._note_groups(first)
+                text = f"gpuleash: {printable(line)}\n"
+                self._appends.append(Append(batch, first.process.gid, self._groups[first.process.uid], text))
+
+
+def _outputs_for(leftover: Decision, snapshot: Snapshot) -> list[Step]:
+    """The batch steps whose files are to hear of it: its own job's, and that of a job which loses the use of it."""
+    jobs = dict.fromkeys([leftover.job, leftover.lost_use.job if leftover.lost_use else None])
+    return list(filter(None, map(snapshot.output_of, jobs)))
 
 
 def _with_their_holders(leftovers: list[Decision], turn: Turn) -> list[Decision]:
@@ -208,9 +235,9 @@ def _with_their_holders(leftovers: list[Decision], turn: Turn) -> list[Decision]
 
 
 def _grouped(leftovers: Iterable[Decision]) -> list[list[Decision]]:
-    """What a job leaves is one group, whichever of its steps it came from."""
+    """What a job leaves is one group, whichever of its steps it came from. One that was in use speaks for it."""
     groups: dict[tuple[int | None, str], list[Decision]] = {}
-    for each in leftovers:
+    for each in sorted(leftovers, key=lambda each: not each.lost_use):
         groups.setdefault((each.job if each.reason == "job-over" else each.owner_id, each.reason), []).append(each)
     return list(groups.values())
 
@@ -218,6 +245,8 @@ def _grouped(leftovers: Iterable[Decision]) -> list[list[Decision]]:
 def _line(pattern: str, group: list[Decision], snapshot: Snapshot) -> str:
     first, step = group[0], group[0].step
     what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
+    if first.lost_use:
+        advice = WHY_IT_WAS_LOST.format(user=f"Job {first.lost_use.job}" if first.lost_use.job else "Another job")
     tasks = ", ".join(map(str, sorted({each.process.task for each in group})))
     whose = owner_name(first.job, step.name if step else None)
     what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)

@@ -20,7 +20,7 @@ REASONS = {
     "job-not-over": "its job is not known to be over",
     "adopted": "a job that its user had here when it began is not over",
     "has-client": "running work of its user is connected to it, or to a daemon that it is part of",
-    "on-jobs-gpu": "it is, or runs, work on a GPU of a running job or step of its user",
+    "on-jobs-gpu": "it is, or runs, work that a daemon started on a GPU of a running job or step of its user",
     "runs-for-job": "it is, or runs, work with the environment of a running job of its user",
     "shared-terminal": "it is, or runs, a tmux or screen pane that its user's running job or step may have opened",
     "no-gpu": "it holds no GPU and supervises no holder",
@@ -39,6 +39,12 @@ REASONS = {
 
 def why(decision: Decision) -> str:
     """The reason in words. Of what no step explains, they also tell a crashed run from one that is only detached."""
+    if decision.claimed_by:
+        return (
+            f"it was in use, but its job is over, and job {decision.claimed_by} of another user has been given its GPU"
+        )
+    if decision.process.exiting and decision.pins:
+        return "it is exiting, and its GPU is not free until it has gone"
     has_crashed = decision.is_dead_ranks_worker or decision.dead_end_at < NEVER
     if has_crashed and decision.reason in ("unowned", "job-not-over", "kept-for-job", "adopted", "orphan"):
         return f"it is a worker of a run that has crashed, but {REASONS[decision.reason]}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from gpuleash.model import UNKNOWN_PID, Process, Snapshot
+from gpuleash.model import UNKNOWN_PID, Process, Snapshot, Socket
 from gpuleash.node import proc
 from gpuleash.scan.walk import stepd_above
 
@@ -13,14 +13,14 @@ class Connections:
     def __init__(self) -> None:
         self._holders: dict[int, list[Process]] = {}  # By inode. Finding them means reading all of a user's fds.
         self._some_are_unread = False
+        self._neighbours: list[int] = []  # A pid in each network namespace that the servers' users have.
+        self._loose_ends: set[int] = set()  # The sockets whose other end was in none of those.
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         servers = [each for each in snapshot.processes.values() if each.sockets and not _is_in_a_task(each, snapshot)]
         if not servers:
             return snapshot
-        from gpuleash.node import sockets
-
-        found, tree = sockets.of(servers), dict(snapshot.tree)
+        found, tree = self._sockets_of(servers), dict(snapshot.tree)
         peers = {peer for socket in found.values() for peer in socket.peers}
         clients = _holders_among(snapshot, peers)
         self._look_for(peers - clients.keys(), {server.uid for server in servers}, snapshot)
@@ -32,6 +32,17 @@ class Connections:
             return snapshot
         processes = {pid: _with_new_sockets(each) for pid, each in snapshot.processes.items()}
         return self.add_to(snapshot.but(processes=processes))
+
+    def _sockets_of(self, servers: list[Process]) -> dict[int, Socket]:
+        """A new loose end may lead into a container, so the users' network namespaces are then listed again."""
+        from gpuleash.node import sockets
+
+        found = sockets.of(servers, self._neighbours)
+        if _loose_ends(servers, found) - self._loose_ends:
+            self._neighbours = sockets.one_per_namespace(proc.pids_of({server.uid for server in servers}))
+            found = sockets.of(servers, self._neighbours) if self._neighbours[1:] else found
+        self._loose_ends = _loose_ends(servers, found)
+        return found
 
     def _look_for(self, inodes: set[int], uids: set[int], snapshot: Snapshot) -> None:
         from gpuleash.node import sockets
@@ -57,6 +68,10 @@ class Connections:
                 tree.setdefault(client.pid, stepd_above(client, tree)[0])
             clients[inode] = tuple(client.pid for client in present) or ((UNKNOWN_PID,) if may_be_unread else ())
         return clients
+
+
+def _loose_ends(servers: list[Process], found: dict[int, Socket]) -> set[int]:
+    return {inode for server in servers for inode in server.sockets if inode not in found or not found[inode].local}
 
 
 def _with_new_sockets(process: Process) -> Process:

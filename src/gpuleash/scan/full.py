@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable
 
 from gpuleash import settings
-from gpuleash.model import Key, Process, Settings, Site, Snapshot, gpu_numbers
+from gpuleash.model import Key, Process, Settings, Site, Snapshot
 from gpuleash.node import gpu_order, proc, records, settings_file, slurmconf
 from gpuleash.node.gpu_memory import Readings
 from gpuleash.node.history import HELPER, History
 from gpuleash.node.nvml import Gpu
 from gpuleash.scan.connections import Connections
 from gpuleash.scan.exemptions import Exemptions
+from gpuleash.scan.listed import Listed
 from gpuleash.scan.quick import QuickScan
 from gpuleash.scan.squeue import Squeue
 from gpuleash.scan.unrecorded import UnrecordedJobs
@@ -34,7 +35,9 @@ class FullScan:
         self.squeue = Squeue(site, notice)
         self._exemptions, self._connections, self._unrecorded = Exemptions(notice), Connections(), UnrecordedJobs()
         self._settings_stamp = ""
+        self._listed = Listed()
         self._has_sought_gpu_order = site.minors is not None
+        self._gpu_order_awaits_nvml = False
         self._adopters: frozenset[int] | None = None
         self._started_from = _ancestors()
         self._helpers: set[Key] = set()
@@ -45,18 +48,17 @@ class FullScan:
         self._read_settings()
         self._read_history()
         snapshot = first.but(hook=self.quick.known.hook) if first else self.quick.scan()
-        if any(process.devices for process in snapshot.processes.values()):
+        self.nvml.poll()
+        if any(process.devices or process.exiting for process in snapshot.processes.values()):
             self.find_gpu_order()
             self.quick.known = self.squeue.with_job_gpus(self.quick.known, snapshot)
         snapshot = self._connections.add_to(snapshot)
         snapshot = snapshot.but(adopters=self._find_adopters(snapshot), unrecorded=self._unrecorded.find(snapshot))
-        self.nvml.poll()
         return self._with_the_rest(self.with_gpu_memory(snapshot))
 
     def with_gpu_memory(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot, with NVML's latest reading, if it has been asked."""
-        opened = {gpu for process in snapshot.processes.values() for gpu in gpu_numbers(process.devices)}
-        return snapshot.but(memory=self.nvml.memory(opened))
+        return snapshot.but(memory=self._listed.memory(self.nvml.latest, snapshot))
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
         """The same processes, with their clients, the settings and the records as they are now."""
@@ -71,6 +73,7 @@ class FullScan:
         snapshot = snapshot.but(
             settings=known.settings,
             site=known.site,
+            waiting_job=known.waiting_job,
             answers=known.answers,
             job_gpus=known.job_gpus,
             jobs_of=known.jobs_of,
@@ -88,10 +91,10 @@ class FullScan:
     def find_gpu_order(self) -> Site:
         """Find out which device each of Slurm's indexes stands for, unless that has been tried."""
         known = self.quick.known
-        if not self._has_sought_gpu_order:
-            self._has_sought_gpu_order = True
+        if not self._has_sought_gpu_order or (self._gpu_order_awaits_nvml and self.nvml.latest):
             minors = gpu_order.minors(known.site, known.hook.node, self._ask_nvml, known.hook.writes)
             self.quick.known = known.but(site=known.site.but(minors=minors))
+            self._has_sought_gpu_order, self._gpu_order_awaits_nvml = True, minors is None and self.nvml.is_awaited
         return self.quick.known.site
 
     def _ask_nvml(self) -> list[Gpu] | None:

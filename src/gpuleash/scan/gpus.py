@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from gpuleash.model import (
     UNKNOWN_GPUS,
-    GpuMemory,
     Process,
     Site,
     Snapshot,
@@ -19,22 +18,38 @@ from gpuleash.model import (
 
 
 def pinned_by(process: Process, snapshot: Snapshot) -> frozenset[str]:
-    """Of the devices that the process holds, those on which it pins memory. With no NVML, that is all of them."""
-    if snapshot.memory is None or not process.devices:
-        return process.devices
-    not_nvidias = frozenset(name for name in process.devices if not name.startswith("nvidia"))
-    gpus = _listed(process, snapshot.memory, snapshot)
-    if not gpus and not gpu_numbers(process.devices):  # nvidiactl alone can pin memory, and does not say where.
-        return process.devices if snapshot.memory.unexplained else not_nvidias
-    gpus = gpus or snapshot.memory.unexplained.intersection(gpu_numbers(process.devices))
-    return device_set(not_nvidias, (f"nvidia{gpu}" for gpu in gpus))
+    """Returns the devices on which the process pins memory. Until NVML has answered, those are all that it holds."""
+    return process.devices and _pinned_among(process.devices, process, snapshot)
 
 
-def _listed(process: Process, memory: GpuMemory, snapshot: Snapshot) -> frozenset[int]:
-    """The GPUs on which NVML lists the process. It never lists a fork, which keeps the memory of its maker."""
+def pinned_while_exiting(process: Process, job: int | None, snapshot: Snapshot) -> frozenset[str]:
+    """The same for a process that shows no fds any more. It may have held any GPU of `job`, if that is given."""
+    given = frozenset[int]() if job is None else given_to_job(job, snapshot)
+    held = snapshot.devices if given is None else _named(given)
+    return _pinned_among(held, process, snapshot)
+
+
+def _pinned_among(held: frozenset[str], process: Process, snapshot: Snapshot) -> frozenset[str]:
+    if snapshot.memory is None:
+        return held
+    not_nvidias = frozenset(name for name in held if not name.startswith("nvidia"))
+    opened, listed = gpu_numbers(held), where_listed(process, snapshot)
+    if not (listed or opened):  # nvidiactl alone can pin memory, and does not say where.
+        return held if snapshot.memory.unexplained or snapshot.memory.unread else not_nvidias
+    seen = listed or snapshot.memory.unexplained.intersection(opened)
+    return device_set(not_nvidias, _named(seen | snapshot.memory.unread.intersection(opened)))
+
+
+def _named(gpus: frozenset[int]) -> frozenset[str]:
+    return device_set(f"nvidia{gpu}" for gpu in gpus)
+
+
+def where_listed(process: Process, snapshot: Snapshot) -> frozenset[int]:
+    """Returns the GPUs on which NVML lists the process. It never lists a fork, which keeps the memory of its maker."""
+    listed = snapshot.memory.listed if snapshot.memory else {}
     for each in snapshot.with_ancestors(process):
-        if each.devices and each.pid in memory.listed:
-            return memory.listed[each.pid]
+        if each.pid in listed and (each.devices or each.exiting):
+            return listed[each.pid]
         if not each.forked:
             break
     return frozenset()
@@ -47,15 +62,18 @@ def is_listed(process: Process, snapshot: Snapshot) -> bool:
 
 def given_to_job(job: int | None, snapshot: Snapshot) -> frozenset[int] | None:
     """The GPUs that Slurm gave the job on this node, or None if that is not known."""
+    return devices_of(indexes_of_job(job, snapshot), snapshot.site)
+
+
+def indexes_of_job(job: int | None, snapshot: Snapshot) -> str | None:
+    """Returns Slurm's own numbers for those, such as "0,2", or None if they are not known."""
     if job is not None and job in snapshot.job_gpus:
-        return devices_of(snapshot.job_gpus[job], snapshot.site)
+        return snapshot.job_gpus[job]
     steps = snapshot.records.steps_of(job)
     whole = [step.gpus for step in steps if step.is_whole_job and _is_known(step)]
     if not snapshot.site.several_types:
         whole += _by_prolog(job, snapshot)
-    if whole:
-        return devices_of(",".join(filter(None, whole)), snapshot.site)
-    return _by_steps(job, steps, snapshot)
+    return ",".join(filter(None, whole)) if whole else _by_steps(job, steps, snapshot)
 
 
 def _by_prolog(job: int | None, snapshot: Snapshot) -> list[str]:
@@ -63,13 +81,11 @@ def _by_prolog(job: int | None, snapshot: Snapshot) -> list[str]:
     return [record.gpus for record in snapshot.records.jobs.get(job or 0, ()) if record.uid is not None]
 
 
-def _by_steps(job: int | None, steps: list[Step], snapshot: Snapshot) -> frozenset[int] | None:
+def _by_steps(job: int | None, steps: list[Step], snapshot: Snapshot) -> str | None:
     """With no word on the whole job, what its steps and tasks were given has to do."""
     parts = [step.gpus for step in steps if step.gpus is not None]
     parts += [running.gpus for running in snapshot.unrecorded if running.job == job]
-    if not parts or snapshot.site.several_types:
-        return None
-    return devices_of(",".join(parts), snapshot.site)
+    return ",".join(filter(None, parts)) if parts and not snapshot.site.several_types else None
 
 
 def _is_known(step: Step) -> bool:

@@ -29,6 +29,7 @@ class QuickScan:
         self.sought: frozenset[int] = frozenset()  # The steps that the last scan looked at.
         self.running_jobs_sought: set[int | None] | None = None  # Once it is set, other running steps are passed over.
         self._examiner: Examiner | None = None
+        self._earlier: dict[int, Process] = {}  # What the last scan found.
 
     def read_records(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot, with the records as they are now."""
@@ -47,6 +48,8 @@ class QuickScan:
         walk.run(steps, self.sought, snapshot.live, seeks_unmarked, everything, _neighbours(snapshot))
         processes = self._examine(snapshot, everything) if walk.found or self._examiner else {}
         settled = walk.complete and not self._one_is_slipping_away(processes, snapshot)
+        self._earlier = processes
+        snapshot = snapshot.but(devices=self._examiner.device_names) if self._examiner else snapshot
         return snapshot.but(now=proc.now(), processes=processes, tree={**walk.tree, **processes}, settled=settled)
 
     def _seeks(self, step: Step, snapshot: Snapshot) -> bool:
@@ -76,13 +79,17 @@ class QuickScan:
         )
 
     def _one_is_slipping_away(self, examined: dict[int, Process], snapshot: Snapshot) -> bool:
-        """Whether a process of what has ended was exiting as it was read. It may have left a child that was missed."""
+        """Whether a process of what has ended began to exit during this scan. It may have left a child unseen."""
         for process in self.walk.found.values():
             its_step_has_ended = snapshot.marked_step(process) and process.step_id not in snapshot.live
-            is_exiting = process.pid not in examined or examined[process.pid].exiting
-            if is_exiting and (its_step_has_ended or snapshot.hook.closes(process)):
+            began_to_exit = _began_to_exit(self._earlier.get(process.pid), examined.get(process.pid))
+            if began_to_exit and (its_step_has_ended or snapshot.hook.closes(process)):
                 return True
         return False
+
+
+def _began_to_exit(before: Process | None, now: Process | None) -> bool:
+    return now is None or (now.exiting and not (before and before.exiting and before.key == now.key))
 
 
 def _steps(recorded: Records, hook: Hook) -> dict[int, Step]:

@@ -36,7 +36,7 @@ def the_file(patient: Patient) -> Findings:
     place = patient.settings_path
     if not settings_file.exists(place):
         yield warning(
-            "there is no settings file, so gpuleash enforces: it ends every process that a finished job leaves behind",
+            "there is no settings file, so gpuleash enforces: it ends the GPU processes that jobs leave behind",
             f"to start in audit mode, which only logs, run `{patient.install_command} --mode audit`. "
             f"To go on enforcing, write Mode=enforce to {place}",
         )

@@ -13,7 +13,7 @@ from gpuleash import settings
 from gpuleash.cli.doctor import Findings, decoy, error, ok, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node import nvml as library
-from gpuleash.node import proc
+from gpuleash.node import proc, slurmconf
 from gpuleash.node.slurm import Controller, ControllerError
 
 NVML_SECONDS = 10.0
@@ -72,6 +72,21 @@ def devices(patient: Patient) -> Findings:
             "load the driver, pass the devices into the container, "
             f"or name them with Devices= in {patient.settings_path}",
         )
+    if chosen.scope == "gpu" and (unknown := _unknown_gpu_files(patient, found)):
+        yield warning(
+            f"gres.conf lists {unknown[0]} as a GPU, and gpuleash does not know that file. "
+            "A process that holds only such files outlives its job",
+            f"name them with Devices= in {patient.settings_path}, or set Scope=all there",
+        )
+
+
+def _unknown_gpu_files(patient: Patient, known: list[str]) -> list[str]:
+    """One GPU of MultipleFiles, such as a MIG instance, is known by any of its files."""
+    lines = slurmconf.gpu_lines(slurmconf.gres_lines(patient.conf, patient.node)) if patient.conf else []
+    gpus = [[file] for line in lines for file in slurmconf.expand(line.get("file", ""))]
+    gpus += [slurmconf.expand(line["multiplefiles"]) for line in lines if line.get("multiplefiles")]
+    real = set(map(os.path.realpath, known))
+    return [files[0] for files in gpus if real.isdisjoint(map(os.path.realpath, files))]
 
 
 def capabilities(patient: Patient) -> Findings:

@@ -53,13 +53,25 @@ def run(ordinal: int, mib: int, seconds: float) -> None:
             signs.of_nvml(orphaned, [pid for pid, _ in leak.workers], _examine([gauge.pid]))
             _show("Signs for rank", *signs.lines)
             _show("ReapAt=rank", signs.verdict())
-            leaked = gauge.pinned_mib(orphaned) if orphaned else 0
+            doubt = _why_no_leak_shows(orphaned, gauge, mib) if orphaned else None
             _end_and_verify(leak, gauge, holders, mib, seconds)
         if gauge.problem:
             raise NotProven(f"the workers were found and ended, but {gauge.problem}")
-        if leaked < mib // 2:
-            raise NotProven(f"the workers held the device files, but only {max(leaked, 0)} MiB stayed in use with them")
+        if doubt:
+            raise doubt
         _show("Closing in forks", forks.verdict(gauge, ordinal, mib, seconds))
+
+
+def _why_no_leak_shows(orphaned: Gpu, gauge: Gauge, mib: int) -> Exception | None:
+    """`orphaned` is the reading after the rank's death. Returns None if it shows the leak as the hooks need it to."""
+    if not gauge.is_pinned(orphaned, mib):
+        leaked = f"only {max(gauge.pinned_mib(orphaned), 0)} MiB stayed in use with them"
+        return NotProven(
+            f"the workers held the device files, but {'NVML listed nobody' if orphaned.unified else leaked}"
+        )
+    if not gauge.lists_a_dead_pid(orphaned):
+        return Failed("the workers pinned the memory, but NVML listed no pid for it, so no job would wait for them")
+    return None
 
 
 def _show(topic: str, *lines: str) -> None:
@@ -87,8 +99,9 @@ def _introduce(device: Device, gauge: Gauge, nvml_seconds: float) -> None:
     _show("Versions", f"driver {module}, CUDA {device.cuda_version}, Linux {os.uname().release}")
     if gauge.problem:
         return _show("NVML", f"no figures: {gauge.problem}")
+    size = "whose memory is the system's, so this goes by pids" if gauge.idle.unified else f"{gauge.idle.total_mib} MiB"
     mig = ", summed over its MIG instances" * gauge.idle.mig
-    _show("NVML", f"/dev/nvidia{gauge.idle.minor}, {gauge.idle.total_mib} MiB{mig}")
+    _show("NVML", f"/dev/nvidia{gauge.idle.minor}, {size}{mig}")
     _show("", f"{nvml_seconds:.2f} s for nvmlInit and a first reading")
     _show("Before", *_figures(gauge.idle, None))
 
@@ -129,7 +142,7 @@ def _figures(gpu: Gpu, leak: Leak | None) -> list[str]:
         + (f" for {mib} MiB" if mib is not None else "")
         for pid, mib in gpu.blamed
     ]
-    return [f"{gpu.used_mib} MiB in use", *(blamed or ["NVML lists nobody"])]
+    return [*[f"{gpu.used_mib} MiB in use"] * (gpu.used_mib is not None), *(blamed or ["NVML lists nobody"])]
 
 
 def _examine(pids: list[int]) -> list[Process]:
@@ -157,10 +170,10 @@ def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, 
         if left := leak.end_workers():
             raise Failed(f"these workers have outlived SIGKILL by {seconds:g} s: {_listed(left)}")
         _show("Workers ended", f"{time.monotonic() - began:.2f} s after SIGTERM")
-        while (gpu := gauge.read()) and gauge.pinned_mib(gpu) >= mib // 2:
+        while (gpu := gauge.read()) and gauge.is_pinned(gpu, mib):
             if time.monotonic() > began + seconds:
                 _show("Not released", *_figures(gpu, leak))
-                raise Failed(f"{gauge.pinned_mib(gpu)} MiB are still in use {seconds:g} s after SIGTERM")
+                raise Failed(f"{gauge.what_stays(gpu)} {seconds:g} s after SIGTERM")
             time.sleep(POLL_SECONDS)
         if gpu:
             _show("Released", f"{time.monotonic() - began:.2f} s after SIGTERM", *_figures(gpu, leak))

@@ -38,18 +38,20 @@ def _after_a_crash(leak: Leak, gauge: Gauge, mib: int, seconds: float) -> str:
     before = gauge.read()
     began = time.monotonic()
     leak.crash()
-    while (after := gauge.read()) and (pinned := gauge.pinned_mib(after)) >= mib // 2:
+    while (after := gauge.read()) and gauge.is_pinned(after, mib):
         if time.monotonic() > began + seconds:
-            return f"{DOES_NOT_WORK}: {pinned} MiB are still in use {seconds:g} s after SIGKILL for the rank"
+            return f"{DOES_NOT_WORK}: {gauge.what_stays(after)} {seconds:g} s after SIGKILL for the rank"
         time.sleep(POLL_SECONDS)
     took = time.monotonic() - began
     if not (before and after):
         return f"not proven: {gauge.problem}"
-    if (returned := (before.used_mib or 0) - (after.used_mib or 0)) < mib // 2:
+    returned = (before.used_mib or 0) - (after.used_mib or 0)
+    if not after.unified and returned < mib // 2:
         return f"not proven: the memory in use fell by only {max(returned, 0)} MiB"
     if not all(proc.is_alive(*worker) for worker in leak.workers):
         return "not proven: a worker has ended too"
+    freed = "NVML's list was clear" if after.unified else f"{returned} MiB came back"
     return (
-        f"works with this driver: {returned} MiB came back {took:.2f} s after SIGKILL for a second rank, "
+        f"works with this driver: {freed} {took:.2f} s after SIGKILL for a second rank, "
         f"while its {WORKERS} workers lived on"
     )

@@ -1,4 +1,4 @@
-"""One GPU's memory through NVML, as a change from what was in use before the leak."""
+"""One GPU's list of pids and its memory through NVML, as a change from what they were before the leak."""
 
 from __future__ import annotations
 
@@ -35,6 +35,17 @@ class Gauge:
         """What no running process accounts for, so that others may use the GPU meanwhile."""
         return (gpu_memory.unexplained_mib(gpu) or 0) - (gpu_memory.unexplained_mib(self.idle) or 0)
 
+    def lists_a_dead_pid(self, gpu: Gpu) -> bool:
+        """Whether NVML lists a pid that is not running, and that it did not list at first. The hooks go by that."""
+        return bool(set(gpu_memory.dead_pids(gpu)) - {pid for pid, _ in self.idle.blamed})
+
+    def is_pinned(self, gpu: Gpu, mib: int) -> bool:
+        """Whether a leak of that size shows. Where the GPU's memory is the system's, only the list can show it."""
+        return self.lists_a_dead_pid(gpu) if gpu.unified else self.pinned_mib(gpu) >= mib // 2
+
+    def what_stays(self, gpu: Gpu) -> str:
+        return "NVML still lists the dead rank" if gpu.unified else f"{self.pinned_mib(gpu)} MiB are still in use"
+
     def close(self) -> None:
         self._session.close()
 
@@ -51,8 +62,8 @@ class Gauge:
         gpu = next((gpu for gpu in gpus if gpu.uuid == uuid), None)
         if gpu is None:  # One that NVML cannot read has no UUID.
             self.problem = next((other.problem for other in gpus if not other.uuid), "") or f"NVML does not list {uuid}"
-        elif gpu.unified:
-            self.problem = "this GPU's memory is the system's, so no figure proves a release"
+        elif gpu.unified and not gpu.has_list:
+            self.problem = "this GPU's memory is the system's, and NVML has no list of its processes"
         else:
             self.problem = gpu.problem
         return None if self.problem else gpu

@@ -5,7 +5,7 @@ and edits none of them. Files are replaced by rename, so it is safe under runnin
 upgrade of gpuleash or of Slurm.
 
 With no settings file, gpuleash enforces. --mode audit starts safely: it writes PREFIX/etc/gpuleash.conf with that
-Mode and Scope=gpu, and keeps the file's other settings. Without --mode, that file is never touched. A gpuleash.conf
+Mode, and keeps the file's other settings. Without --mode, that file is never touched. A gpuleash.conf
 in /etc/slurm or beside slurm.conf is read instead of it.
 
 The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS. The .deb and the .rpm bring a built
@@ -61,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     meaning = f"install under DIR (default: {layout.DEFAULT_PREFIX_IN_WORDS})"
     parser.add_argument("--prefix", metavar="DIR", default=layout.DEFAULT_PREFIX, help=meaning)
     modes = settings.CHOICES["Mode"]
-    meaning = f"write this Mode, and Scope=gpu, to PREFIX/etc/gpuleash.conf: {', '.join(modes)}"
+    meaning = f"write this Mode to PREFIX/etc/gpuleash.conf: {', '.join(modes)}"
     parser.add_argument("--mode", metavar="MODE", type=str.lower, choices=modes, help=meaning)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--slurm-include", metavar="DIR", help="the directory that has slurm/spank.h")

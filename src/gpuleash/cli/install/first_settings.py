@@ -10,32 +10,32 @@ from gpuleash.cli.install import InstallError, layout
 from gpuleash.node import settings_file
 
 EFFECTS = {
-    "enforce": "ends the processes that finished steps and jobs leave behind",
+    "enforce": "ends the GPU processes that finished steps and jobs leave behind",
     "warn": "ends nothing, and says in each job's output what it would end",
     "audit": "ends nothing, and `gpuleash report` shows what it would end",
     "off": "does nothing",
 }
 NO_FILE = """\
-There is no settings file, so gpuleash will ENFORCE as soon as Slurm runs it: it will end every process that a
-finished job leaves behind, whether or not it holds a GPU. To start in audit mode, which only logs, first run:
+There is no settings file, so gpuleash will ENFORCE as soon as Slurm runs it: it will end the GPU processes
+that finished steps and jobs leave behind. To start in audit mode, which only logs, first run:
 
     {command} --mode audit"""
-OLD_CHOICES = re.compile(rb"^(?:[ \t]*(?:mode|scope)[ \t]*=[ \t]*[^\s#]+)+[ \t]*(?:\r?\n)?", re.IGNORECASE)
+OLD_MODE = re.compile(rb"^[ \t]*mode[ \t]*=[ \t]*[^\s#]+[ \t]*(?:\r?\n)?", re.IGNORECASE)
 
 
 def with_mode(path: Path, mode: str) -> bytes:
-    """The file with that Mode and Scope=gpu. The admin's other settings stay."""
-    text, continued = f"Mode={mode}\nScope=gpu\n".encode(), False
+    """The file with that Mode. The admin's other settings stay."""
+    text, continued = f"Mode={mode}\n".encode(), False
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
         continues = b"\\" in line
         # A Mode on a continued line may be one partition's. If it is not, the file has two, and is refused below.
-        text += line if continued or continues else OLD_CHOICES.sub(b"", line)
+        text += line if continued or continues else OLD_MODE.sub(b"", line)
         continued = continues
     try:
         settings.parse(text)
     except settings.SettingsError:
         raise InstallError(
-            f"--mode cannot change {path} and keep the rest of it. Set Mode and Scope there by hand, or remove it"
+            f"--mode cannot change {path} and keep the rest of it. Set Mode there by hand, or remove it"
         ) from None
     return text
 

@@ -86,7 +86,7 @@ def take() -> Document:
 
 def _may_hold(decision: Decision) -> bool:
     process = decision.process
-    return bool(process.devices or process.unseen or (decision.devices and process.exiting))
+    return bool(process.devices or process.unseen or (process.exiting and (decision.devices or decision.pins)))
 
 
 def _entries(decisions: list[Decision], snapshot: Snapshot) -> list[Entry]:
@@ -95,7 +95,7 @@ def _entries(decisions: list[Decision], snapshot: Snapshot) -> list[Entry]:
     commands, entries = advice.reap_commands(decisions, snapshot), describe(decisions, snapshot)
     for decision, entry in zip(decisions, entries):
         process, sigkill = decision.process, snapshot.note(decision.process, KILL)
-        devices = decision.devices if process.exiting else process.devices
+        devices = decision.devices or decision.pins if process.exiting else process.devices
         pinned = entry["gpus"] or (gpu_numbers(decision.pins) if process.exiting else [])
         entry.update(devices=sorted(devices), on=pinned or gpu_numbers(devices), pins=bool(decision.pins))
         entry.update(killed=sigkill and round(snapshot.now - sigkill.time), mode=decision.settings.mode)

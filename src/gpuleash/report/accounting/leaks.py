@@ -47,8 +47,8 @@ class Accounting:
         holders: dict[int, list[Decision]] = {}
         for leftover in sorted(turn.owned, key=lambda each: not each.process.devices):  # A holder names the leak.
             key, owner = leftover.process.key, leftover.owner_id
-            if not (self._is_uncounted(key) or proc.is_alive(*key)):
-                continue  # Another sweep may have counted it meanwhile.
+            if not self._is_uncounted(key) and (leftover.process.exiting or not proc.is_alive(*key)):
+                continue  # It was going when it was found, so it is no leak. Or another sweep has counted it meanwhile.
             if owner not in self._leaks:
                 self._leaks[owner] = received[owner] or _describe(leftover, turn.snapshot)
                 self._write(owner)

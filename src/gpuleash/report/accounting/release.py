@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuleash.model import gpu_numbers
 from gpuleash.node import proc
-from gpuleash.node.gpu_memory import IDLE_MIB, Readings, dead_pids, mib_beside_the_living
+from gpuleash.node.gpu_memory import Readings, dead_pids, mib_beside_the_living
 from gpuleash.node.nvml import Gpu
 from gpuleash.report.accounting.shared_memory import SharedMemory
 
@@ -122,7 +122,7 @@ def _compare(share: _Share, gpu: Gpu, alone: bool) -> Release:
         return share.release._replace(problem=gpu.problem)
     own = _listed_mib(gpu, share.pids)
     # If all that the leak held was under its own pids, a neighbour that has died since has none of it.
-    accounted_for = dead if share.unexplained_mib <= IDLE_MIB else dead & share.pids
+    accounted_for = dead & share.pids if share.release.dead_pids else dead
     remaining = own + max(0, loose - _listed_mib(gpu, accounted_for))
     released = remaining <= TOLERANCE_MIB or (False if alone or own else None)
     return share.release._replace(remaining_mib=remaining, released=released)
