@@ -1,40 +1,46 @@
 """Jobs that leak and jobs that must not be harmed, while sweeps are killed, /run fills and slurmd restarts.
 
-The seed fixes the jobs and the order of the faults. soak_job.py has what each kind of job does.
+The seed fixes each node's habits, its jobs and the order of its faults. soak_job.py has what each kind of job does.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from pathlib import Path
 
 from lab.cluster import Cluster
 from lab.node import GPUS, MINORS
-from lab.nvml import steer
+from lab.nvml import HABITS, steer
 from lab.product import Product
 from lab.waiting import until
 
 USERS = ("ana", "ben", "cleo")
-SETTINGS = "GraceSeconds=3"
+SETTINGS = "GraceSeconds=3 Scope={scope}"
 SLURM = {"MaxArraySize": 100000, "MinJobAge": 60}
-JOBS_PER_NODE = 500  # More jobs go to more clusters, as a node starts no job while an Epilog runs.
+JOBS_PER_NODE = 250  # More jobs go to more clusters, as a node starts no job while an Epilog runs.
 NODES_AT_ONCE = (os.cpu_count() or 1) + 1  # Enough to keep every core busy.
 FAULT_SECONDS = 8  # On average, between faults.
 STALL_SECONDS = 150
+SLOW_EXIT_SECONDS = 2
+IN_USE_SECONDS = 10  # How much earlier than a job's look at its GPU its Prolog may have seen a connection.
 BYSTANDERS = ("long-orphan", "login", "daemon")
-SAVERS = ("saver", "trainer")
+END_THEMSELVES = ("saver", "trainer", "slow_exit")
 # Kind, where it runs, and weight. The second group needs no GPU.
 ON_A_GPU = [
     *(("nothing", "script", 22), ("workers", "script", 18), ("workers", "step", 5), ("crash", "step", 8)),
     *(("stubborn", "script", 2), ("stubborn", "step", 2), ("saver", "script", 4), ("saver", "step", 4)),
-    *(("trainer", "script", 4), ("use_late_server", "script", 3)),
+    *(("trainer", "script", 4), ("use_late_server", "script", 3), ("idle_fork", "script", 4)),
+    *(("slow_exit", "script", 3), ("server", "script", 3)),
 ]
-ON_NO_GPU = [("nothing", "script", 12), ("nothing", "step", 4), ("monitor", "script", 4), ("share", "script", 8)]
+ON_NO_GPU = [
+    *(("nothing", "script", 12), ("nothing", "step", 4), ("monitor", "script", 4), ("share", "script", 8)),
+    ("watch", "script", 6),
+]
 
 Plan = tuple[str, bool, str]  # User, whether it has a GPU, and its line.
 
@@ -43,15 +49,23 @@ def plan(jobs: int, dice: random.Random) -> list[Plan]:
     kinds, plans = ON_A_GPU + ON_NO_GPU, []
     for index in dice.choices(range(len(kinds)), [weight for _, _, weight in kinds], k=jobs):
         what, where, _ = kinds[index]
-        (ending,) = dice.choices(["exit", "cancel", "requeue"], [16, 3, 1] if what not in SAVERS else [1, 0, 0])
+        (ending,) = dice.choices(["exit", "cancel", "requeue"], [16, 3, 1] if what not in END_THEMSELVES else [1, 0, 0])
         plans.append((dice.choice(USERS), index < len(ON_A_GPU), f"{what} {where} {ending}\n"))
     return plans
 
 
-def prepare(node: Cluster) -> None:
+def habits_of(number: int, dice: random.Random) -> list[str]:
+    """The nodes take the habits in turn, with a plain node first. Each of the others draws a second habit too."""
+    own = [None, *HABITS][number % (len(HABITS) + 1)]
+    return sorted({own, dice.choice(list(HABITS))}) if own else []
+
+
+def prepare(node: Cluster, habits: list[str]) -> None:
     node.ok("mkdir /run/gpuleash; mount -t tmpfs -o size=4m,mode=755 lab /run/gpuleash", "root")
+    node.ok(f"stall-fs {SLOW_EXIT_SECONDS}", "root")
     node.write("job", Path(__file__).with_name("soak_job.py").read_text(), 0o755)
-    steer(node, no_bare_flocks=1)  # Or else a reading could make a job find its GPU pinned.
+    for habit in habits:
+        steer(node, **HABITS[habit])
 
 
 def make_trouble(cluster: Cluster, dice: random.Random, counts: Counter[str]) -> tuple[float, float] | None:
@@ -76,32 +90,22 @@ def make_trouble(cluster: Cluster, dice: random.Random, counts: Counter[str]) ->
     return (began, time.time()) if fault == "slurmd restarts" else None
 
 
-def pinned_within_the_limit(cluster: Cluster, seen: list[list[str]]) -> int:
-    """How many jobs found their GPU pinned by a leftover that had been spared for another job of its user.
+def pinned_by_a_server_in_use(seen: list[list[str]]) -> int:
+    """How many jobs found their GPU pinned by their own user's server alone, while that user's job was connected to it.
 
-    A fork has every GPU open, and NVML does not say whose memory it keeps. docs/kill-rule.md states that limit.
+    It goes by what the jobs themselves saw, and not by gpuleash's log.
     """
+    calls = {job: (detail, float(at)) for what, job, detail, at in seen if what == "connected"}
+    hung_up = {job: float(at) for what, job, _, at in seen if what == "hung-up"}
 
-    def time_of(event: dict) -> float:
-        return datetime.strptime(event["time"], "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()
+    def was_in_use(server: str, at: float) -> bool:
+        spans = ((began, hung_up.get(job, at)) for job, (called, began) in calls.items() if called == server)
+        return any(began < at < ended + IN_USE_SECONDS for began, ended in spans)
 
-    starts = [(what, int(job), gpu, float(at)) for what, job, gpu, at in seen if what in ("free", "pinned")]
-    last_signal = {pid: time_of(event) for event in cluster.log("signal") for pid in event["pids"]}
-    saved = {int(job): float(at) for what, job, _, at in seen if what == "saved"}
-
-    def last_seen_alive(event: dict) -> float:
-        """A leak gets a signal in the end. A checkpoint gets none, and says when it is done."""
-        return last_signal.get(event["pid"]) or saved.get(event["job"], 0)
-
-    spared = [event for event in cluster.log("verdict") if event["reason"] == "on-jobs-gpu"]
-    count = 0
-    for gpu, found_at in ((gpu, at) for what, _, gpu, at in starts if what == "pinned"):
-        had_it = {job for _, job, its_gpu, at in starts if its_gpu == gpu and at < found_at}
-        count += any(event["job"] in had_it and time_of(event) < found_at < last_seen_alive(event) for event in spared)
-    return count
+    return sum(was_in_use(pinners, float(at)) for what, _, pinners, at in seen if what == "pinned")
 
 
-def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str, int]]:
+def soak(cluster: Cluster, jobs: int, seed: int, scope: str) -> tuple[Counter[str], dict[str, int]]:
     """Returns what happened, and the counts that should all be 0."""
     dice, counts, away = random.Random(seed), Counter[str](), []
     long_job = cluster.submit("hold long-orphan --gpu nvidiactl; sleep 1d", "ben", "")
@@ -114,7 +118,7 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     for user, gpu in sorted({each[:2] for each in plans}):
         tasks = ",".join(str(index) for index, each in enumerate(plans) if each[:2] == (user, gpu))
         options = f"--array={tasks}%{3 if gpu else 1} -o /dev/null {'--gres=gpu:1' * gpu}"
-        cluster.submit("exec ./job job", user, options, MINORS=" ".join(map(str, MINORS)))
+        cluster.submit("exec ./job job", user, options, MINORS=" ".join(map(str, MINORS)), SCOPE=scope)
     while cluster.run("squeue -h -o %A").out != str(long_job):
         if time.time() > cluster.path(cluster.home / "seen").stat().st_mtime + STALL_SECONDS:
             raise TimeoutError(f"the jobs have stalled:\n{cluster.run('squeue').out}\n{cluster.story()}")
@@ -137,15 +141,21 @@ def soak(cluster: Cluster, jobs: int, seed: int) -> tuple[Counter[str], dict[str
     counts.update({"jobs": jobs, "processes leaked": sum(made.values()), "processes logged": sum(logged.values())})
     counts.update({"checkpoints": said["saved"], "uses of a shared daemon": said["shared"]})
     counts.update({"late servers": said["served"], "sruns that met no slurmd": len(excused)})
-    within_limit = pinned_within_the_limit(cluster, seen)
-    counts.update({"GPUs found pinned by a leftover that was spared as in use": within_limit})
+    in_use = pinned_by_a_server_in_use(seen)
+    lost = {int(server.split(":")[1]) for what, _, server, _ in seen if what == "lost"}
+    claimed = {event["pid"] for event in cluster.log("verdict") if "another user" in event["why"]}
+    counts.update({"slow exits": said["slow"], "connections to a finished job's GPU server": said["connected"]})
+    counts.update({"servers in use that went because another user was given their GPU": len(lost & claimed)})
+    counts.update({"jobs that started beside their own user's server in use": in_use})
     return counts, {
         "jobs that never ran": jobs - len({job for what, job, *_ in seen if what == "ran"}),
         "checkpoints lost": said["saving"] - said["saved"],
-        "signals to running work": said["harmed"] + sum(not cluster.untouched(name) for name in BYSTANDERS),
+        "signals to running work": said["harmed"]
+        + len(lost - claimed)
+        + sum(not cluster.untouched(name) for name in BYSTANDERS),
         "failed sruns": len(failures) - len(excused),
         "drains": len(cluster.log("drain")) + cluster.read("/var/log/slurmctld.log").count("DRAIN"),
-        "other GPUs found pinned": said["pinned"] - within_limit + sum(map(cluster.pinned, range(GPUS))),
+        "GPUs found pinned otherwise": said["pinned"] - in_use + sum(map(cluster.pinned, range(GPUS))),
         "jobs whose count in the log is not what they leaked": sum(made[job] != logged[job] for job in made | logged),
         "files gained under /run/gpuleash": sum(not name.startswith(theirs) for name in cluster.records()),
     }
@@ -155,14 +165,18 @@ def report(product: Product, jobs: int, seed: int) -> bool:
     began, nodes = time.monotonic(), -(-jobs // JOBS_PER_NODE)
 
     def one_node(number: int) -> tuple[Counter[str], dict[str, int]]:
-        with Cluster(product, SETTINGS, SLURM, prepare=prepare) as cluster:
-            counts, findings = soak(cluster, len(range(number, jobs, nodes)), seed * 1000 + number)
+        own_seed, scope = seed * 1000 + number, "all" if number % 3 == 2 else "gpu"
+        habits = habits_of(number, random.Random(own_seed))
+        settings = SETTINGS.format(scope=scope)
+        with Cluster(product, settings, SLURM, prepare=functools.partial(prepare, habits=habits)) as cluster:
+            counts, findings = soak(cluster, len(range(number, jobs, nodes)), own_seed, scope)
             if any(findings.values()):
                 story = Path(f"/var/tmp/gpuleash-soak-{seed}-{number}.txt")
                 parts = ("seen", "/var/log/gpuleash.jsonl", "/var/log/slurmd.log", "/var/log/slurmctld.log")
                 story.write_text("\n".join([*map(cluster.read, parts), *cluster.records()]))
                 print(f"{ ({what: count for what, count in findings.items() if count}) }: see {story}", flush=True)
-            print(f"Node {number + 1} of {nodes} is done, after {time.monotonic() - began:.0f} s", flush=True)
+            kind = ", ".join([f"Scope={scope}", *habits])
+            print(f"Node {number + 1} of {nodes} is done, after {time.monotonic() - began:.0f} s: {kind}", flush=True)
             return counts, findings
 
     assert product.prefix  # Installed once, before the threads ask for it.

@@ -1,10 +1,12 @@
 #!/usr/bin/python3 -IS
 """Runs inside a node: one job of the soak, by its line in the file `plan`. What it sees goes to the file `seen`."""
 
+import fcntl
 import os
 import resource
 import signal
 import socket
+import struct
 import sys
 import time
 
@@ -17,12 +19,14 @@ NAME = f"{JOB}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
 MINOR = os.environ["MINORS"].split()[int(os.environ.get("SLURM_JOB_GPUS", 0))]
 GPU = f"/dev/nvidia{MINOR}"
 IS_MARKED = resource.getrlimit(10)[0] > 0
+GOES_WITH_NO_GPU = IS_MARKED and os.environ["SCOPE"] == "all"
 LIFE_SECONDS = 600
+SERVER = f"\0server-{os.getuid()}"
 
 
-def say(what: str, count: int = 1) -> None:
+def say(what: str, detail: object = 1) -> None:
     with open("seen", "a") as file:
-        file.write(f"{what} {JOB} {count:d} {time.time()}\n")
+        file.write(f"{what} {JOB} {detail} {time.time()}\n")
 
 
 def hold() -> None:
@@ -108,14 +112,77 @@ def train() -> None:
     time.sleep(LIFE_SECONDS)
 
 
-def monitor() -> None:
-    """With no GPU and no mark, it cannot be known, and so leaves by itself."""
+def idle_fork() -> None:
+    """It is no dead end, as a multiprocessing.Manager is not."""
+    hold()
+    if os.fork() == 0:
+        time.sleep(LIFE_SECONDS)
+        os._exit(0)
+    say("leaked")
+
+
+def slow_exit() -> None:
+    """The script kills its rank, and ends as soon as that has begun to exit."""
+    if (rank := os.fork()) == 0:
+        hold()
+        os.open("/run/stall/slow", os.O_RDONLY)
+        touch(f"slow.{NAME}")
+        time.sleep(LIFE_SECONDS)
+    await_file(f"slow.{NAME}")
+    os.kill(rank, signal.SIGKILL)
+    time.sleep(0.5)
+    say("slow")
+
+
+def server() -> None:
+    """It stays on the GPU, for the user's `watch` jobs. A user has one at a time."""
+    door = socket.socket(socket.AF_UNIX)
+    try:
+        door.bind(SERVER)
+    except OSError:
+        return
     if detach():
-        for _ in range(LIFE_SECONDS if IS_MARKED else 10):
+        hold()
+        door.listen()
+        touch(f"serving.{NAME}")
+        clients = []
+        while True:
+            clients.append(door.accept()[0])
+    await_file(f"serving.{NAME}")
+    say("leaked")
+    time.sleep(3)  # For a client to come.
+
+
+def watch() -> None:
+    """Keep a connection to the user's GPU server, if one turns up."""
+    door, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + 4
+    while door.connect_ex(SERVER):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
+    pid = struct.unpack("3i", door.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    began, name = time.monotonic(), f"{os.getuid()}:{pid}"
+    say("connected", name)
+    door.settimeout(12)
+    try:
+        door.recv(1)
+    except socket.timeout:
+        return say("hung-up")
+    except OSError:
+        pass
+    say("hung-up")
+    say("lost" if time.monotonic() > began + 1 else "too-late", name)
+
+
+def monitor() -> None:
+    """As `nvidia-smi -l 1`, it has every GPU open and pins none."""
+    cuda_rank.open_all()
+    if detach():
+        for _ in range(LIFE_SECONDS):
             print(time.time(), flush=True)
             time.sleep(1)
         os._exit(0)
-    say("leaked", IS_MARKED)
+    say("leaked")
 
 
 def late_server() -> None:
@@ -151,11 +218,11 @@ def share() -> None:
         except OSError:
             return
         if detach():
-            door.settimeout(None if IS_MARKED else 20)
+            door.settimeout(None if GOES_WITH_NO_GPU else 20)
             clients = []
             while True:
                 clients = [*clients[-20:], door.accept()[0]]
-        say("leaked", IS_MARKED)
+        say("leaked", int(GOES_WITH_NO_GPU))
         door = socket.socket(socket.AF_UNIX)
         door.connect(address)
     began = time.monotonic()
@@ -181,12 +248,26 @@ def srun(what: str) -> bool:
     return code == 0
 
 
+def pinners() -> list[int]:
+    """The pids that took the memory which is in use on the job's GPU. cuda_rank.py says how they show."""
+    with open(GPU, "r+b", 0) as gpu:
+
+        def between(first: int, end: int) -> list[int]:
+            asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, first, end - first, 0)
+            kind, _, start, _, _ = struct.unpack("hhqqi4x", fcntl.fcntl(gpu, fcntl.F_OFD_GETLK, asked))
+            if first == end or kind == fcntl.F_UNLCK:
+                return []
+            return [*between(first, start), start // 2, *between(start + 1, end)]
+
+        return between(1, 1 << 24)
+
+
 def job() -> None:
     with open("plan") as plan:
         what, in_step, ending = plan.readlines()[int(os.environ["SLURM_ARRAY_TASK_ID"])].split()
     say("ran")
-    if "SLURM_JOB_GPUS" in os.environ:
-        say("pinned" if os.system(f"flock -xn {GPU} true") else "free", int(MINOR))
+    if "SLURM_JOB_GPUS" in os.environ and (pids := pinners()):
+        say("pinned", f"{os.getuid()}:{','.join(map(str, pids))}")
     if in_step == "step":
         srun(what)
     elif ending == "exit":

@@ -103,7 +103,8 @@ TIMER = r"""cd /etc/systemd/system 2>/dev/null || { mkdir -p /etc/systemd/system
 printf '[Service]\nExecStart=/usr/bin/gpuleash health\n' >leash.service; echo '[Timer]' >leash.timer; """
 ENABLED = UNSCHEDULED + TIMER + "ln -s ../leash.timer timers.target.wants/; "
 CRONTAB = UNSCHEDULED + "mkdir -p /etc/cron.d; echo '*/5 * * * * root gpuleash health' >/etc/cron.d/leash; "
-NO_DEVICE = "rm /dev/nvidia* /dev/kfd; mkdir /dev/nvidia-caps; "
+ACCELERATOR = "mknod /dev/accel0 c 1 7; echo Name=gpu File=/dev/accel0 >>/etc/slurm/gres.conf; "
+NO_DEVICE = "echo >/etc/slurm/gres.conf; rm /dev/nvidia* /dev/kfd; mkdir /dev/nvidia-caps; "
 VENV = "/usr/bin/python3 -m venv --without-pip /run/venv"
 
 
@@ -144,6 +145,9 @@ GOOD = {
         "from a loop": UNSCHEDULED + "until [ /run/gpuleash/health.ran -nt $CONF ]; do gpuleash health; done",
     },
     "devices": {
+        "named accelerator": ACCELERATOR + settings("Devices=/dev/accel*"),
+        "any accelerator under Scope=all": ACCELERATOR + settings("Scope=all"),
+        "mig": "echo Name=gpu MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap21 >/etc/slurm/gres.conf",
         "wsl": NO_DEVICE + "mknod /dev/dxg c 1 7",
         "named device": NO_DEVICE + "mknod /dev/accel0 c 1 7; " + settings("Devices=/dev/accel*,/dev/elsewhere*"),
     },
@@ -248,6 +252,7 @@ BAD = {
     "no blocks in /run": (SMALL_RUN + "cat /dev/zero >/run/gpuleash/f || true", "error ownership: .*is full"),
     "no inodes in /run": (SMALL_RUN + "touch /run/gpuleash/{1..99} || true", "error ownership: .*is full"),
     "no device": (NO_DEVICE + settings("Devices=/dev/accel*"), r"warning devices: .*/dev/dxg, /dev/accel\*"),
+    "another accelerator": (ACCELERATOR, "warning devices: gres.conf lists /dev/accel0 .*Devices=.*Scope=all"),
     "exempt venv": (
         f"{VENV}; " + settings("ExemptPrograms=/run/venv/bin/python"),
         "warning settings: .*leads to /usr/bin/python3.*others share.*descendants.*service's script",

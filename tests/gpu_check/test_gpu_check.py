@@ -57,6 +57,20 @@ def test_a_leak_is_shown_found_ended_and_confirmed(machine):
     assert not machine.pinned()
 
 
+@pytest.mark.parametrize("knobs", [{"numa0": 1, "stuck0": 30000}, {"memory_error0": 3}], ids=["GB200", "integrated"])
+def test_where_the_memory_is_the_systems_the_list_of_pids_decides(machine, knobs):
+    steer(machine, **knobs)
+    done = check(machine)
+    assert verdict(done) == (0, "passed"), done.out
+    assert section(done, "Closing in forks").startswith("works with this driver: NVML's list was clear")
+
+
+def test_a_driver_that_lists_nobody_for_the_leak_fails(machine):
+    steer(machine, forgets_the_dead=1)
+    done = check(machine)
+    assert verdict(done) == (1, "failed") and "no job would wait" in done.out
+
+
 def test_what_a_forked_child_inherits_is_shown(machine):
     done = check(machine)
     assert section(done, "Worker's fds") == (
@@ -194,7 +208,8 @@ def test_a_failure_names_its_cause(machine, options, env, why):
 @pytest.mark.parametrize(
     ("knobs", "env", "why"),
     [
-        ({"numa0": 1}, {}, "memory is the system's"),
+        ({"numa0": 1, "list_error0": 3}, {}, "NVML has no list of its processes"),
+        ({"numa0": 1}, {"FORK": "frees"}, "NVML listed no dead pid"),
         ({"error": 18}, {}, "different versions"),
         ({"error0": 15}, {}, "fallen off the bus"),
         ({}, {"KNOB": "hang_when_free=1"}, "did not answer"),

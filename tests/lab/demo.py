@@ -1,4 +1,4 @@
-"""`make demo`: the same cancelled job on a real Slurm cluster, without gpuleash and with it."""
+"""`make demo`: a cancelled job and a job array that leak, on a real Slurm cluster, without gpuleash and with it."""
 
 import contextlib
 import sys
@@ -9,6 +9,8 @@ from lab.product import Product
 
 WORKERS = 126
 TRAIN = f"{OWN_GPU}; hold $0 --attached --gpu $minor --workers $1 >/dev/null 2>&1; sleep 600"
+TASKS = 24
+LEAK_A_FORK = 'act fork$SLURM_ARRAY_TASK_ID "gpu($minor); fork(); ready(); idle()"'
 PROBE = f"""{OWN_GPU}; flock -xn /dev/nvidia$minor true && found=free || found=PINNED
 echo "index $CUDA_VISIBLE_DEVICES, /dev/nvidia$minor: $found"
 """
@@ -45,14 +47,27 @@ def cancel_a_job(product, leash):
         return "PINNED" not in found, spared
 
 
+def run_an_array(product, leash):
+    """Returns how many of its tasks started on a pinned GPU."""
+    print(f"\n== An array of {TASKS} tasks that each leave an idle fork, {'with' if leash else 'without'} gpuleash ==")
+    with Cluster(product, "", leash=leash) as cluster:
+        options = f"--array=1-{TASKS} --gres=gpu:1 -o found --open-mode=append"
+        cluster.submit(f"{PROBE}sleep $((SLURM_ARRAY_TASK_ID % 3)); {LEAK_A_FORK}", options=options)
+        cluster.wait_gone()
+        pinned = cluster.read("found").count("PINNED")
+    print(f"Of the {TASKS - GPUS} tasks that followed another on its GPU, {pinned} found it pinned.", flush=True)
+    return pinned
+
+
 def main():
     print(f"The node has {GPUS} stand-in GPUs. Slurm's indexes stand for /dev/nvidia{', '.join(map(str, MINORS))}.")
     print("As under NCCL, each trainer has all of them open, and memory on its own alone.")
     with contextlib.closing(Product()) as product:
         without, with_leash = cancel_a_job(product, leash=False), cancel_a_job(product, leash=True)
-    if (without, with_leash) != ((False, True), (True, True)):
+        pinned = [bool(run_an_array(product, leash)) for leash in (False, True)]
+    if (without, with_leash, pinned) != ((False, True), (True, True), [True, False]):
         sys.exit("\nThe GPU should have been pinned the first time, free the second, and the other job unharmed.")
-    print("\nPinned without gpuleash, free with it. Both clusters are gone, and this machine's Slurm was not touched.")
+    print("\nPinned without gpuleash, free with it. The clusters are gone, and this machine's Slurm was not touched.")
 
 
 if __name__ == "__main__":

@@ -122,6 +122,9 @@ class Node:
             path.chmod(0o755)
         (directory / "home").mkdir()
         (directory / "home").chmod(0o777)
+        # Without this file, Ray asks the clouds' metadata addresses where it is.
+        (directory / "home/ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        (directory / "home/ray_bootstrap_config.yaml").chmod(0o644)
         return directory
 
     def start(self, script, user="ana", terminal=None, **env):

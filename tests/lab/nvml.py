@@ -74,8 +74,7 @@ def steer(node, **knobs):
     hang, hang_when_free, crash, error (from init); errorN (from its handle), memory_errorN; heldN (MiB that each pid
     takes, 4096 by default), stuckN (MiB in use regardless), slowN (readings that still show a freed GPU in use),
     blamesN (a pid to list in place of the true ones), migN, numaN, sizeless (it lists pids with no sizes), opens_uvm,
-    init_ms, host_pids (it lists pids that mean nothing on the node), other_modelN, list_errorN,
-    no_bare_flocks (it never tries the flock, which can fail another's `flock -xn` of the same instant).
+    init_ms, host_pids (it lists pids that mean nothing on the node), other_modelN, list_errorN, forgets_the_dead.
     """
     for name, value in knobs.items():
         node.write(f"/run/nvml/{name}", str(value))

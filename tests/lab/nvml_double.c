@@ -1,6 +1,7 @@
 /* A libnvidia-ml.so.1 for the real Python binding to load. Files under /run/nvml steer it: see nvml.py. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -82,7 +83,7 @@ static struct contexts contexts_on(long handle)
 	if ((fd = open(path, O_RDWR | O_CLOEXEC)) < 0)
 		return found;
 	find_contexts(fd, 1, PAST_ALL_PIDS, &found);
-	if (found.count || (!knob("no_bare_flocks", 0, 0) && is_flocked(fd)))
+	if (found.count || is_flocked(fd))
 		found.memory = (found.count ?: 1) * knob("held", handle, 4096) * MIB;
 	close(fd);
 	return found;
@@ -201,6 +202,8 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct
 		return knob("list_error", handle, 0);
 	for (unsigned i = 0; knob("host_pids", 0, 0) && i < found.count; i++)
 		found.pids[i] += PAST_ALL_PIDS;
+	if (knob("forgets_the_dead", 0, 0) && found.count && kill(found.pids[0], 0))
+		found.count = 0;
 	if (blamed) {
 		found.count = 1;
 		found.pids[0] = blamed;

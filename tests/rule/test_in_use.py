@@ -137,7 +137,7 @@ TABLE = {
     "a fork beside a dead pid on that GPU": ([RANK.but(forked=True)], nvml(unexplained=[0, 1]), {100: ENDS}),
     "a rank with no NVML": ([RANK], {}, {100: ENDS}),
     "one where the indexes are not known": ([RANK], {"site": SITE.but(minors=None)}, {100: ENDS}),
-    "what an agent starts, which nobody can give orders": ([helper(), process(ppid=101, devices=GPU1)], {}, {100: ENDS}),
+    "what an agent starts, which takes no orders": ([helper(), process(ppid=101, devices=GPU1)], {}, {100: ENDS}),
     "the fork of a rank, although that listens": (
         [RANK.but(pid=101), RANK.but(ppid=101, forked=True)], DAEMON | nvml(unexplained=[0, 1]), {100: ENDS},
     ),

@@ -101,7 +101,7 @@ def test_a_sigterm_that_a_user_sent_is_not_known_so_a_save_may_get_a_second():
 
 MAY_BE_ANOTHERS = {
     "a tmux pane": [process(ppid=101, started=50), helper(program="/bin/tmux")],
-    "a daemon's work on that job's GPU": [process(ppid=101, devices=GPU1), helper(unseen="it may listen")],
+    "a daemon's work on that job's GPU": [process(ppid=101, devices=GPU1), helper(sockets=frozenset({1}))],
 }
 
 
@@ -109,13 +109,14 @@ MAY_BE_ANOTHERS = {
 def test_what_may_be_another_jobs_of_the_same_user_is_spared_until_that_job_ends(what):
     things = *MAY_BE_ANOTHERS[what], *OVER, *SECOND_JOB
     second_job_ends = {40: {"things": [step(2, 2, NOW + 40), job(2, NOW + 40)]}}
-    assert schedule(*things, later=second_job_ends, scans=(5, 31), **EPILOG)[100][0] == ("TERM", 40)
+    listens = {"sockets": {1: Socket(listens=True)}}
+    assert schedule(*things, later=second_job_ends, scans=(5, 31), **EPILOG, **listens)[100][0] == ("TERM", 40)
     # The way out is `reap --orphans`.
     request = Request(uid=ANA, job=2)
-    snapshot = scene(*things, hook=table.REAP_ORPHANS, call={"step": None, "request": request})
+    snapshot = scene(*things, hook=table.REAP_ORPHANS, call={"step": None, "request": request}, **listens)
     (tree,) = on_request.choose(request, rule.decide(snapshot), snapshot)
     call = {"step": None, "request": request.but(chosen=frozenset(each.process.key for each in tree))}
-    assert schedule(*things, hook=table.REAP_ORPHANS, call=call)[100][0] == ("TERM", 5)
+    assert schedule(*things, hook=table.REAP_ORPHANS, call=call, **listens)[100][0] == ("TERM", 5)
 
 
 WORKERS = {

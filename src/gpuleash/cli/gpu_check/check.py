@@ -67,9 +67,9 @@ def _why_no_leak_shows(orphaned: Gpu, gauge: Gauge, mib: int) -> Exception | Non
     if not gauge.is_pinned(orphaned, mib):
         leaked = f"only {max(gauge.pinned_mib(orphaned), 0)} MiB stayed in use with them"
         return NotProven(
-            f"the workers held the device files, but {'NVML listed nobody' if orphaned.unified else leaked}"
+            f"the workers held the device files, but {'NVML listed no dead pid' if orphaned.unified else leaked}"
         )
-    if not gauge.lists_a_dead_pid(orphaned):
+    if orphaned.has_list and not gauge.lists_a_dead_pid(orphaned):
         return Failed("the workers pinned the memory, but NVML listed no pid for it, so no job would wait for them")
     return None
 
