@@ -54,7 +54,7 @@ static void find_gpus(spank_t spank, struct step *step)
  * controller, which can give all that the job was submitted to, as in "a,b". */
 static void find_partition(spank_t spank, struct step *step)
 {
-	if (recorded_partition(step, step->partition, sizeof(step->partition)))
+	if (recorded_of_job(step, "partition", step->partition, sizeof(step->partition)))
 		return;
 	copy_variable(spank, "SLURM_JOB_PARTITION", step->partition, sizeof(step->partition));
 	if (strchr(step->partition, ','))
@@ -70,14 +70,14 @@ static void find_array(spank_t spank, struct step *step)
 		snprintf(step->array, sizeof(step->array), "%u_%u", array, index);
 }
 
-/* Returns whether this is a step that can be recorded. The extern step has no tasks. */
+/* Returns whether Slurm and /proc said all that a record needs. */
 bool describe_step(spank_t spank, struct step *step)
 {
 	uint64_t random;
 
 	if (spank_get_item(spank, S_JOB_ID, &step->job) || spank_get_item(spank, S_JOB_STEPID, &step->number) ||
 	    spank_get_item(spank, S_JOB_UID, &step->uid) ||
-	    spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step->tasks) || step->number == SLURM_EXTERN_CONT)
+	    spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step->tasks))
 		return false;
 	if (getrandom(&random, sizeof(random), GRND_NONBLOCK) != sizeof(random))
 		return false;

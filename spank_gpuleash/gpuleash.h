@@ -18,7 +18,6 @@
 #include <slurm/spank.h>
 
 #define STATE_DIR "/run/gpuleash"
-#define SETTINGS_FILE "/etc/slurm/gpuleash.conf"
 
 /* A mark is 11 bits of tag, 36 random bits for the step and 16 for the task. model.py reads the same. */
 #define MARK_TAG 0x67cULL
@@ -29,7 +28,6 @@
 #define note_failure(phase, action) slurm_verbose("gpuleash: %s: cannot %s: %s", phase, action, strerror(errno))
 
 #define MOST_FAILURES 1024
-#define ORPHANS_SIZE 4096
 #define LONGEST_WAIT_MS 7000 /* After a step: an idle holder goes at 5 s. The sweep then goes on alone. */
 
 enum reap_at { AT_STEP, AT_JOB, AT_RANK };
@@ -48,10 +46,10 @@ struct step {
 	char output[PATH_MAX]; /* The file that a batch script has as its stderr. */
 	int64_t born, ended;
 	bool keep;        /* Its leftovers belong to the job. */
+	bool keep_asked;  /* It asked for ReapAt=job. */
 	bool by_rank;     /* It asked for ReapAt=rank. */
 	bool interactive; /* A task has a terminal. */
-	int64_t signals[NSIG];      /* When Slurm last sent each. */
-	char orphans[ORPHANS_SIZE]; /* The pids that had left slurmstepd's tree just before Slurm's SIGTERM, if known. */
+	int64_t signals[NSIG]; /* When the shim first saw that Slurm had sent each. */
 	int failed;
 	struct failure {
 		int task, status;
@@ -90,10 +88,10 @@ struct shim {
 	struct births births;
 	char prolog[PATH_MAX], epilog[PATH_MAX];
 	bool dies_with_stepd;  /* Its tasks get a death signal. */
+	bool wants_watcher;    /* It is started once a task is seen to reach a GPU. */
 	bool keep_is_futile;   /* The user has yet to be told that GPULEASH=job cannot work here. */
 	int earlier_sweep;     /* The hook that its tasks wait for, or -1. */
 	int64_t earlier_sweep_deadline;
-	int64_t terminated_at; /* Slurm's first SIGTERM, or 0. */
 	int64_t time_limit;    /* When the job reaches it, or 0 if that is unknown. */
 };
 extern struct shim shim;
@@ -108,18 +106,26 @@ void task_start(spank_t spank);
 
 /* step_running.c: what the watch does while the tasks run. */
 bool step_watch(void);
-void step_start_in_background(const char *hook, int limit_ms);
 
 /* step_end.c: when a task exits, and when the last has. */
 void step_task_exited(spank_t spank);
 void step_finish(void);
+
+/* watcher.c: the hook that runs beside a step. */
+bool watcher_is_wanted(enum reap_at asked);
+bool task_can_reach_a_gpu(void);
+void watch_adopted_ranks(void);
+
+/* cgroup.c: what the shim starts costs the job nothing. */
+void leave_job_cgroups(void);
+void give_up_oom_shield(void);
 
 /* describe.c: what Slurm says of the step and of itself. */
 bool describe_step(spank_t spank, struct step *step);
 struct slurm_setup describe_slurm(void);
 
 /* settings.c: the settings, as the hooks pass them on. */
-struct settings read_settings(const char *partition, bool just_written);
+struct settings read_settings(const char *partition);
 
 /* exempt.c: whom ExemptUsers means. */
 bool surely_not_exempt(spank_t spank, uid_t uid, const char *entries);
@@ -134,7 +140,6 @@ int64_t ask_in_child(int64_t (*ask)(void *question), void *question, int64_t dea
 /* node.c: small facts from /proc and from slurmstepd. */
 int64_t now_ms(void);
 ssize_t read_text(const char *path, char *text, size_t size);
-pid_t parent_of(pid_t pid);
 unsigned long long start_time_of(pid_t pid);
 bool describe_space(char *space, size_t size);
 void find_step_socket(struct step *step);
@@ -149,7 +154,7 @@ bool record_for_sweep(const struct step *step);
 void record_remove(const struct step *step);
 bool may_have_to_wait(const struct step *step);
 bool job_has_other_records(const struct step *step);
-bool recorded_partition(const struct step *step, char *partition, size_t size);
+bool recorded_of_job(const struct step *step, const char *key, char *value, size_t size);
 bool first_to_tell(uint32_t job);
 
 /* births.c: the proof that a short step left nothing. */
@@ -163,24 +168,19 @@ void hook_wait(int done, int64_t deadline);
 bool wait_readable(int fd, int64_t deadline);
 
 /* canary.c: the children that show what Slurm sends the tasks. */
-struct report {
-	int signal;
-	int64_t time;
-	char orphans[ORPHANS_SIZE]; /* With a SIGCONT that no SIGTERM had followed yet. Otherwise empty. */
-};
 bool canaries_start(void);
 int canary_fd(void);
-uint64_t canary_unreported(void);
+uint64_t canary_signals(void);
 bool canaries_saw_slurm(void);
 void canaries_stop(void);
 
-/* watch.c: the thread that listens to the canary, to the tasks and to the hooks. */
+/* watch.c: the thread that watches the canary, and listens to the tasks and to the hooks. */
 struct note {
-	enum { NOTE_STARTED, NOTE_TERMINAL, NOTE_OUTPUT, NOTE_TIME_LIMIT, NOTE_FAILURE } kind;
+	enum { NOTE_STARTED, NOTE_REACHES_GPU, NOTE_TERMINAL, NOTE_OUTPUT, NOTE_TIME_LIMIT, NOTE_FAILURE } kind;
 	char text[PIPE_BUF - sizeof(int)];
 };
 struct watch_events {
-	void (*signalled)(const struct report *report);
+	void (*signalled)(int signal);
 	void (*killed)(void);
 	void (*noted)(const struct note *note);
 	int (*sweep_failures)(void); /* Returns what hook_start does. */
@@ -189,7 +189,6 @@ bool watch_start(const struct watch_events *events, bool with_canary);
 int watch_lines_fd(void);
 void watch_send(const struct note *note);
 void watch_lock(void);
-void watch_lock_caught_up(void);
 void watch_unlock(void);
 void watch_step_ended(void);
 void watch_stop(void);

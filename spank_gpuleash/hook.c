@@ -1,4 +1,4 @@
-/* Starts the prolog or epilog script outside slurmstepd's tree, where scancel's signals do not reach it. */
+/* Starts the prolog or epilog script outside slurmstepd's tree and the job's cgroups, where scancel's signals do not reach it. */
 #include "gpuleash.h"
 
 #include <inttypes.h>
@@ -22,9 +22,9 @@ static void become_hook(char *const argv[], char *const environment[], int lines
 	    dup2(done, DONE_FD) < 0)
 		return;
 	close_fds_from(DONE_FD + 1);
-	/* slurmstepd takes the user's ids at times, and works in the user's directory. */
-	if (syscall(SYS_setresuid, 0, 0, 0) || syscall(SYS_setresgid, 0, 0, 0) || chdir("/") || setsid() < 0)
+	if (chdir("/") || setsid() < 0) /* slurmstepd works in the user's directory. */
 		return;
+	give_up_oom_shield();
 	for (int signal = 1; signal < NSIG; signal++)
 		sigaction(signal, &standard, NULL);
 	sigemptyset(&none);
@@ -54,6 +54,10 @@ int hook_start(const char *script, const char *hook, const struct step *step, co
 		return -1;
 	}
 	if ((child = fork_unseen()) == 0) {
+		/* slurmstepd takes the user's ids at times. */
+		if (syscall(SYS_setresuid, 0, 0, 0) || syscall(SYS_setresgid, 0, 0, 0))
+			_exit(0);
+		leave_job_cgroups();
 		if (fork_unseen() == 0)
 			become_hook(argv, environment, lines, done[1]);
 		_exit(0);

@@ -30,27 +30,17 @@ ssize_t read_text(const char *path, char *text, size_t size)
 	return length;
 }
 
-/* A field of /proc/PID/stat, as proc(5) numbers them, or 0 for a process that is gone or a zombie. */
-static unsigned long long stat_field(pid_t pid, int wanted)
+/* The 22nd field of /proc/PID/stat, or 0 for a process that is gone or a zombie. */
+unsigned long long start_time_of(pid_t pid)
 {
 	char path[32], text[1024], *field;
 
 	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
 	if (read_text(path, text, sizeof(text)) <= 0 || !(field = strrchr(text, ')')) || !strncmp(field, ") Z", 3))
 		return 0;
-	for (int number = 2; field && number < wanted; number++)
+	for (int number = 2; field && number < 22; number++)
 		field = strchr(field + 1, ' ');
 	return field ? strtoull(field, NULL, 10) : 0;
-}
-
-pid_t parent_of(pid_t pid)
-{
-	return stat_field(pid, 4);
-}
-
-unsigned long long start_time_of(pid_t pid)
-{
-	return stat_field(pid, 22);
 }
 
 /* Pids and times mean something only within one boot and one PID namespace. */

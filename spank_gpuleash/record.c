@@ -45,15 +45,15 @@ bool record_field(const char *text, const char *key, char *value, size_t size)
 	return false;
 }
 
-/* The partition that the Prolog recorded for the step's job, if it did. */
-bool recorded_partition(const struct step *step, char *partition, size_t size)
+/* Copies what the Prolog recorded for the step's job under that key. Returns false if that is nothing. */
+bool recorded_of_job(const struct step *step, const char *key, char *value, size_t size)
 {
 	char path[192], text[4096], space[sizeof(step->space)];
 
 	snprintf(path, sizeof(path), STATE_DIR "/jobs/%u.%s", step->job, step->node);
 	return read_text(path, text, sizeof(text)) > 0 && only_root_writes(STATE_DIR) &&
 	       only_root_writes(STATE_DIR "/jobs") && record_field(text, "space", space, sizeof(space)) &&
-	       !strcmp(space, step->space) && record_field(text, "partition", partition, size) && partition[0];
+	       !strcmp(space, step->space) && record_field(text, key, value, size) && value[0];
 }
 
 /* Returns true once for each job. The file has a slot for each job id modulo TOLD_SLOTS, so it needs no tidying. */
@@ -89,17 +89,18 @@ static bool was_signalled(const struct step *step)
 	return false;
 }
 
-/* Signals and statuses are raw: Python says what they mean. `gentle` is for hooks that predate `signals`. */
+/* Signals and statuses are raw: Python says what they mean. */
 static int describe(const struct step *step, char *text, size_t size)
 {
 	int length = snprintf(text, size,
 			      "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
 			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nrank=%d\n"
-			      "gpus=%s\npartition=%s\nuser=%s\narray=%s\noutput=%s\norphans=%s\nsignals=",
+			      "keep_asked=%d\n"
+			      "gpus=%s\npartition=%s\nuser=%s\narray=%s\noutput=%s\nsignals=",
 			      step->space, step->node, step->job, step->number, step->uid, step->stepd, step->stepd_start,
 			      step->socket, step->born, step->ended, step->keep, step->interactive, step->session,
-			      step->by_rank, step->gpus, step->partition, step->user, step->array, step->output,
-			      step->orphans);
+			      step->by_rank, step->keep_asked, step->gpus, step->partition, step->user, step->array,
+			      step->output);
 
 	for (int signal = 1; signal < NSIG; signal++) {
 		if (step->signals[signal])
@@ -108,7 +109,7 @@ static int describe(const struct step *step, char *text, size_t size)
 	length += snprintf(text + length, size - length, "\nfailures=");
 	for (const struct failure *one = step->failures; one < step->failures + step->failed; one++)
 		length += snprintf(text + length, size - length, "%d:%d:%" PRId64 " ", one->task, one->status, one->time);
-	return length + snprintf(text + length, size - length, "\ngentle=%d\nend\n", was_signalled(step));
+	return length + snprintf(text + length, size - length, "\nend\n");
 }
 
 static bool replace_file(const char *path, const char *draft, const char *text, int length)

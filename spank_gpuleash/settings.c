@@ -5,7 +5,7 @@
 
 static char text[1 << 17];
 
-/* The same as settings_file.stamp. */
+/* The same as settings_file.stamps. */
 static bool has_stamp(const char *path, const char *stamp)
 {
 	char current[96] = "none";
@@ -17,18 +17,15 @@ static bool has_stamp(const char *path, const char *stamp)
 	return !strcmp(current, stamp);
 }
 
-/* Each place where the settings may be has a line `file.N=STAMP PATH`. Older hooks know only SETTINGS_FILE. One may
- * outlive an upgrade and miss the file in force, so its word counts only if no newer hook has just replaced it. */
-static bool files_are_unchanged(bool just_written)
+/* Each place where settings may be has a line `file.N=STAMP PATH`. */
+static bool files_are_unchanged(void)
 {
 	char key[24], value[PATH_MAX + 96], *path;
 
-	if (!strstr(text, "\nfile.0="))
-		return just_written && record_field(text, "settings", value, sizeof(value)) && has_stamp(SETTINGS_FILE, value);
 	for (int number = 0;; number++) {
 		snprintf(key, sizeof(key), "file.%d", number);
 		if (!record_field(text, key, value, sizeof(value)))
-			return true;
+			return number > 0;
 		if (!(path = strchr(value, ' ')))
 			return false;
 		*path++ = '\0';
@@ -98,12 +95,12 @@ static struct settings gentlest_settings(void)
 }
 
 /* The mode is MODE_UNKNOWN if a hook has to read the settings again. `partition` is empty if it is unknown. */
-struct settings read_settings(const char *partition, bool just_written)
+struct settings read_settings(const char *partition)
 {
 	struct settings own;
 
 	if (!only_root_writes(STATE_DIR) || read_text(STATE_DIR "/shim", text, sizeof(text)) <= 0 ||
-	    strncmp(text, "version=1\n", 10) || !strstr(text, "\nend\n") || !files_are_unchanged(just_written))
+	    strncmp(text, "version=1\n", 10) || !strstr(text, "\nend\n") || !files_are_unchanged())
 		return (struct settings){.mode = MODE_UNKNOWN};
 	if (!partition[0])
 		return gentlest_settings();

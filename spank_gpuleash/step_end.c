@@ -8,7 +8,8 @@
 #define SHORTEST_WAIT_MS 500    /* Enough for the hook to tell the user. */
 #define BEFORE_LIMIT_MS 2000    /* For the job to end in, before its time limit. */
 #define CONTROLLER_MS 500       /* For the controller to say when that is. */
-#define SIGTERM_FOLLOWS_MS 1000 /* The longest that Slurm is taken to need from its SIGCONT to its SIGTERM. */
+#define AFTER_SIGTERM_MS 1500   /* Of the 2 s that srun still has while Slurm has yet to send SIGKILL. */
+#define SIGTERM_FOLLOWS_MS 250  /* The longest that Slurm is taken to need from its SIGCONT to its SIGTERM. */
 #define SIGTERM_POLL_MS 5
 
 static struct step *const step = &shim.step;
@@ -24,7 +25,7 @@ static int affordable_wait_ms(void)
 {
 	int64_t now = now_ms(), deadline = now + LONGEST_WAIT_MS;
 
-	deadline = earlier(deadline, (shim.terminated_at ? shim.terminated_at : now) + shim.slurm.kill_wait_ms + 1000);
+	deadline = earlier(deadline, now + (step->signals[SIGTERM] ? AFTER_SIGTERM_MS : shim.slurm.kill_wait_ms + 1000));
 	/* With no canary, any failure may have been a cancel, and of unknown age. */
 	if (step->signals[SIGKILL] || (shim.slurm.tracking != BY_LINUXPROC && step->failed))
 		deadline = now;
@@ -44,18 +45,18 @@ static bool left_nothing(uint64_t mark, int ignored_bits)
 
 static bool sigterm_is_on_its_way(void)
 {
-	return !shim.terminated_at && step->signals[SIGCONT] && now_ms() < step->signals[SIGCONT] + SIGTERM_FOLLOWS_MS;
+	return !step->signals[SIGTERM] && step->signals[SIGCONT] && now_ms() < step->signals[SIGCONT] + SIGTERM_FOLLOWS_MS;
 }
 
 /* Takes the watch's lock once it knows of every signal that may have ended the task. linuxproc signals the tasks'
  * children before the canary, so a task can be gone before the canary's turn comes. */
 static void lock_after_signals(void)
 {
-	watch_lock_caught_up();
+	watch_lock();
 	while (sigterm_is_on_its_way()) {
 		watch_unlock();
 		poll(NULL, 0, SIGTERM_POLL_MS);
-		watch_lock_caught_up();
+		watch_lock();
 	}
 }
 
@@ -105,7 +106,8 @@ static void end_step(void)
 
 static bool is_being_cancelled(void)
 {
-	return step->signals[SIGKILL] || (shim.terminated_at && now_ms() < shim.terminated_at + shim.slurm.kill_wait_ms);
+	return step->signals[SIGKILL] ||
+	       (step->signals[SIGTERM] && now_ms() < step->signals[SIGTERM] + shim.slurm.kill_wait_ms);
 }
 
 void step_task_exited(spank_t spank)

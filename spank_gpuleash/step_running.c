@@ -5,7 +5,7 @@
 static struct step *const step = &shim.step;
 
 /* Nobody waits for this hook. */
-void step_start_in_background(const char *hook, int limit_ms)
+static void start_in_background(const char *hook, int limit_ms)
 {
 	int done = hook_start(shim.epilog, hook, step, "", limit_ms, watch_lines_fd());
 
@@ -13,26 +13,25 @@ void step_start_in_background(const char *hook, int limit_ms)
 		close(done);
 }
 
-static void on_signal(const struct report *report)
+static void on_signal(int signal)
 {
-	if (report->signal == SIGCONT && !shim.terminated_at)
-		memcpy(step->orphans, report->orphans, sizeof(step->orphans));
-	if (report->signal == SIGTERM && !shim.terminated_at)
-		shim.terminated_at = report->time;
-	if (report->signal > 0 && report->signal < NSIG)
-		step->signals[report->signal] = report->time;
+	if (!step->signals[signal])
+		step->signals[signal] = now_ms();
 }
 
 /* Slurm has sent SIGKILL to all that linuxproc can see. It drains the node if a task stays. */
 static void on_kill(void)
 {
-	step_start_in_background("step-killed", shim.slurm.unkillable_ms / 2);
+	start_in_background("step-killed", shim.slurm.unkillable_ms / 2);
 }
 
 static void on_note(const struct note *note)
 {
 	if (note->kind == NOTE_TIME_LIMIT) {
 		shim.time_limit = time_limit_from(strtoll(note->text, NULL, 10));
+	} else if (note->kind == NOTE_REACHES_GPU && shim.wants_watcher) {
+		shim.wants_watcher = false;
+		start_in_background("dead-rank", 0);
 	} else if (note->kind == NOTE_OUTPUT) {
 		snprintf(step->output, sizeof(step->output), "%s", note->text);
 		record_write(step);

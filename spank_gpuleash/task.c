@@ -44,6 +44,14 @@ static void note_start(void)
 	watch_send(&note);
 }
 
+static void note_gpu(void)
+{
+	static const struct note note = {NOTE_REACHES_GPU, ""};
+
+	if (shim.wants_watcher && task_can_reach_a_gpu())
+		watch_send(&note);
+}
+
 static void note_terminal(void)
 {
 	static const struct note note = {NOTE_TERMINAL, ""};
@@ -69,11 +77,12 @@ static void note_time_limit(spank_t spank)
 		watch_send(&note);
 }
 
-/* slurmstepd may have died already. A parent of 0 is outside the task's PID namespace, and says nothing. */
+/* SIGTERM lets a task save its work. What stays goes with the job.
+ * slurmstepd may have died already. A parent of 0 is outside the task's PID namespace, and says nothing. */
 static void die_with_stepd(void)
 {
-	if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && getppid() == 1 && shim.step.stepd != 1)
-		_exit(128 + SIGKILL);
+	if (!prctl(PR_SET_PDEATHSIG, SIGTERM) && getppid() == 1 && shim.step.stepd != 1)
+		_exit(128 + SIGTERM);
 }
 
 /* The task waits, not slurmstepd, which must go on answering Slurm. linuxproc signals nothing that is
@@ -96,6 +105,7 @@ void task_start(spank_t spank)
 		dprintf(STDERR_FILENO, KEEP_IS_FUTILE);
 	if (shim.active) {
 		note_terminal();
+		note_gpu();
 		if (shim.step.number == SLURM_BATCH_SCRIPT)
 			note_output();
 		if (is_first_on_node(spank)) {

@@ -1,11 +1,10 @@
-/* One thread listens to the canary, to the tasks' notes, and to the lines that hooks have for the user. */
+/* One thread watches the canary, and listens to the tasks' notes, and to the lines that hooks have for the user. */
 #include "gpuleash.h"
 
 #include <poll.h>
 #include <pthread.h>
 
 #define CONFIRM_MS 250 /* For linuxproc to get from the canary to its twin. */
-#define BETWEEN_SWEEPS_MS 500 /* When ranks crash together the step ends meanwhile, and its hook takes them all. */
 
 enum { NOTES, LINES, STOP, PIPES, CANARY = PIPES, SWEEP, ENDS };
 
@@ -14,7 +13,7 @@ static const struct watch_events *events;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool canary_counts;
-static int64_t canary_died, next_sweep;
+static int64_t canary_died;
 /* slurmstepd's stderr becomes the job's only just before it forks the tasks. Until then, lines wait in their pipe. */
 static bool user_can_read;
 
@@ -30,22 +29,19 @@ static void pass_on_lines(void)
 	}
 }
 
-static void hear_canary(void)
+static void look_at_canary(void)
 {
-	static struct report report;
-	ssize_t length;
+	uint64_t sent = canary_signals();
+	char nothing;
 
-	while ((length = read(canary_fd(), &report, sizeof(report) - 1)) > 0) {
-		((char *)&report)[length] = '\0';
-		events->signalled(&report);
+	for (int signal = 1; signal < NSIG && signal <= 64; signal++) {
+		if (sent & 1ULL << (signal - 1))
+			events->signalled(signal);
 	}
-	if (length == 0)
+	if (!canary_died && read(canary_fd(), &nothing, 1) == 0)
 		canary_died = now_ms();
-}
-
-static void report_now(int signal)
-{
-	events->signalled(&(struct report){signal, now_ms(), ""});
+	if (canary_died && canaries_saw_slurm())
+		events->signalled(SIGKILL);
 }
 
 static void handle_arrivals(void)
@@ -57,10 +53,8 @@ static void handle_arrivals(void)
 		user_can_read = true; /* Every note follows the start of a task. */
 		events->noted(&note);
 	}
-	if (canary_counts && !canary_died)
-		hear_canary();
-	if (canary_counts && canary_died && canaries_saw_slurm())
-		report_now(SIGKILL);
+	if (canary_counts)
+		look_at_canary();
 	pass_on_lines();
 }
 
@@ -69,22 +63,6 @@ void watch_lock(void)
 {
 	pthread_mutex_lock(&lock);
 	handle_arrivals();
-}
-
-/* The same, and also the signals that the canary has had no CPU to report. */
-void watch_lock_caught_up(void)
-{
-	uint64_t unreported;
-
-	pthread_mutex_lock(&lock);
-	unreported = canary_counts ? canary_unreported() : 0;
-	handle_arrivals();
-	if (unreported & 1ULL << (SIGCONT - 1)) /* Before its SIGTERM, so that no older list of orphans stands. */
-		report_now(SIGCONT);
-	for (int signal = 1; signal < NSIG && signal <= 64; signal++) {
-		if (signal != SIGCONT && unreported & 1ULL << (signal - 1))
-			report_now(signal);
-	}
 }
 
 void watch_unlock(void)
@@ -112,27 +90,15 @@ static int look_into_death(void)
 	return -1;
 }
 
-/* One hook for failed tasks at a time, with a pause after each. Returns how long to wait before asking again, or -1. */
-static int sweep_in_turn(struct pollfd *sweep)
+/* One hook for failed tasks at a time. */
+static void sweep_in_turn(struct pollfd *sweep)
 {
-	int64_t left;
-
 	if (sweep->revents) {
 		close(sweep->fd);
 		*sweep = (struct pollfd){.fd = -1, .events = POLLIN};
-		next_sweep = now_ms() + BETWEEN_SWEEPS_MS;
 	}
-	if ((left = next_sweep - now_ms()) > 0)
-		return left;
 	if (sweep->fd < 0)
 		sweep->fd = events->sweep_failures();
-	return -1;
-}
-
-/* Of two timeouts for poll, where -1 is none. */
-static int sooner(int one, int other)
-{
-	return one < 0 || (other >= 0 && other < one) ? other : one;
 }
 
 static void *listen_to_pipes(void *unused)
@@ -148,7 +114,7 @@ static void *listen_to_pipes(void *unused)
 		timeout = look_into_death();
 		ends[LINES].fd = user_can_read ? pipes[LINES][0] : -1;
 		ends[CANARY].fd = canary_counts && !canary_died ? canary_fd() : -1;
-		timeout = sooner(timeout, sweep_in_turn(&ends[SWEEP]));
+		sweep_in_turn(&ends[SWEEP]);
 		watch_unlock();
 		if (poll(ends, ENDS, timeout) < 0 && errno != EINTR)
 			break;

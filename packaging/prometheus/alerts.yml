@@ -39,6 +39,15 @@ groups:
           summary: gpuleash health does not run on {{ $labels.instance }}
           description: Nothing schedules it, the settings file is bad, or Mode is off. Run `gpuleash doctor` there.
 
+      - alert: GpuleashPluginNotLoaded
+        expr: gpuleash_info{plugin="no", mode!="off"}
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Slurm on {{ $labels.instance }} does not load gpuleash's plugin
+          description: Leftovers stay until their job ends. After a Slurm upgrade, rebuild it. `gpuleash doctor` says how.
+
       - alert: GpuleashCannotSee
         expr: gpuleash_unreadable_processes > 0
         for: 30m

@@ -39,6 +39,7 @@ EXEMPT, DESCENT, MARK, ENVIRONMENT, NO_EVIDENCE = 1, 2, 3, 4, 5
 SEEN = "seen"  # It was found to be a leftover.
 IN_USE, NO_LONGER_IN_USE = "shared", "unshared"
 CLAIMED = "claimed"  # Another user's job has been given a GPU that it pins. The note names that job.
+GRACE_BEGAN = "grace"  # Its grace had been put off while its job ran.
 WORKED = "worked"
 TERM, KILL = "term", "kill"  # gpuleash sent it that signal.
 TERM_ABOVE = "relayed"  # gpuleash sent SIGTERM to a process above it, which may pass that on.
@@ -166,6 +167,7 @@ class Command(Frozen):
     pid: int
     ended_at: float
     failed: bool = False  # And not of a request to stop.
+    crashed: bool = False  # It failed of a signal.
     left_a_holder: bool = False
     had_sigterm: frozenset[int] = frozenset()  # Pids, as are the next three.
     may_have_had_request: frozenset[int] = frozenset()
@@ -194,7 +196,8 @@ class Hook(Frozen):
     closes_step: bool = False
     closes_job: bool = False
     after_sigkill: bool = False  # Slurm has sent the step SIGKILL.
-    watches_ranks: bool = False
+    watches_ranks: bool = False  # It runs beside a step, and sweeps whenever a worker is orphaned.
+    takes_dead_ranks: bool = False  # Their workers are leftovers for it, under ReapAt=rank or in an audit.
     seconds: float = NEVER  # How long it may go on.
 
     # What this call is about.
@@ -259,13 +262,15 @@ class Process(Frozen):
     cpu: float = 0.0  # Seconds used by all its threads.
     written: int = 0  # Bytes.
     running: bool = False  # A thread has a CPU, or waits for one.
-    on_disk: bool = False  # A thread waits for a disk. A long fsync uses no CPU time.
+    waits_for_work: bool = False  # A thread waits for a disk or the like. A long fsync uses no CPU time.
+    rests: bool = True  # Each thread is known to wait only for input, a lock, a child or a time.
     threads: int = 1  # Those that have not ended.
-    # The next four are read only of a fork. If /proc does not say which pipe, they have all that it may be.
+    # If /proc does not say which pipe, the next two have all that it may be.
     blocked_writing: frozenset[int] = frozenset()  # The inodes of the pipes that a thread is blocked writing to.
     blocked_reading: frozenset[int] = frozenset()
-    waits_for_lock: bool = False  # A thread waits on a futex.
+    waits_for_lock: bool = False  # A thread waits on a futex, with no timeout.
     main_is_blocked: bool = False  # Its main thread is one of those three.
+    sleeps: bool = False  # A thread will go on by itself, when its time is up.
     program: str | None = None
     script: str | None = None  # If the program is an interpreter: the script's absolute path, or the module's name.
     devices: frozenset[str] = frozenset()  # The GPU files that it has open or mapped, by their names under /dev.
@@ -273,7 +278,8 @@ class Process(Frozen):
     sockets: frozenset[int] = frozenset()  # Inodes, as are the next two.
     reads: frozenset[int] = frozenset()  # Pipes.
     writes: frozenset[int] = frozenset()
-    job: int | None = None  # SLURM_JOB_ID in its environment.
+    cgroup: str = ""  # For one with no mark: the name of the job's cgroup that it is in, such as job_15.
+    job: int | None = None  # That job, or else SLURM_JOB_ID in its environment.
     job_uid: int | None = None  # SLURM_JOB_UID.
     cluster: str | None = None
     gpus: str = ""  # SLURM_JOB_GPUS or SLURM_STEP_GPUS.
@@ -321,6 +327,7 @@ class Activity(Frozen):
 
     first: Process
     latest: Process
+    first_seen_at: float
     seen_at: float
     idle_since: float  # It has neither worked nor woken its main thread.
     only_polls_since: float  # It has neither worked nor changed its sockets.
@@ -362,6 +369,7 @@ class Step(Frozen):
     session: int = 0  # Its tasks', if known.
     ended: float | None = None
     keep: bool = False  # Its leftovers belong to the job.
+    keep_asked: bool = False  # It asked for ReapAt=job.
     by_rank: bool = False  # It asked for ReapAt=rank.
     swept: bool = False  # No sweep has work left on it until its job ends.
     gpus: str | None = None  # Slurm's indexes, or UNKNOWN_GPUS. None in the records of the first release's shim.
@@ -369,8 +377,7 @@ class Step(Frozen):
     user: str = ""
     array: str = ""  # Such as 123_4.
     output: str = ""  # A batch script's stderr.
-    signals: tuple[tuple[int, float], ...] = ()  # Each that Slurm sent the tasks, and when it last did.
-    orphans: frozenset[int] = frozenset()  # The node's, just before Slurm's SIGTERM. Empty if not known.
+    signals: frozenset[int] = frozenset()  # Those that Slurm sent the tasks.
     failures: tuple[tuple[int, int, float], ...] = ()  # Task, wait status and time.
 
     @property
@@ -395,6 +402,7 @@ class Job(Frozen):
     user: str = ""
     gpus: str = ""  # Slurm's indexes.
     partition: str = ""
+    sluid: str = ""  # From Slurm 26.05, the name of its cgroup.
 
     @property
     def awaits_epilog(self) -> bool:
@@ -458,6 +466,9 @@ class Site(Frozen):
     conf: str | None = None
     cluster: str | None = None
     kill_wait: float = 30.0
+    unkillable_timeout: float = 60.0
+    prolog_timeout: float = NEVER  # Slurm drains the node if the script takes longer.
+    epilog_timeout: float = NEVER
     gres: bool = False  # Slurm hands out the GPUs.
     minors: tuple[int, ...] | None = None  # For each of Slurm's GPU indexes, the N of /dev/nvidiaN, if known.
     several_types: bool = False  # The Prolog's SLURM_JOB_GPUS then lists only the last type's.
@@ -498,7 +509,9 @@ class Snapshot(Frozen):
     # What is remembered from earlier scans.
     history: Mapping[tuple[int, int, str], Note] = {}
     activity: Mapping[Key, Activity] = {}
-    had_no_gpu: frozenset[Key] = frozenset()  # Of the step or task that the hook closes.
+    # Of the step or task that the hook closes: what the first scan found holding a GPU, and what has pinned none.
+    held_at_first: frozenset[Key] = frozenset()
+    had_no_gpu: frozenset[Key] = frozenset()
 
     def note(self, process: Process, kind: str) -> Note | None:
         return self.history.get((process.pid, process.start or 0, kind))
@@ -599,10 +612,11 @@ class Decision(Frozen):
     dead_end_at: float = NEVER  # When it will have been shown to be a dead end.
 
     # For a leftover.
-    since: float = NEVER  # When its grace began.
-    sigterm_at: float | None = None  # When a SIGTERM that gpuleash did not send is known to have reached it.
+    since: float = NEVER  # When its grace began. That is put off after a request to stop, while its job runs.
+    sigterm_at: float | None = None  # When the SIGTERM for `gpuleash run` reached it.
     may_have_had_request: bool = False  # Some request to stop may have reached it.
     missed_request: bool = False  # It was meant to get one, and did not.
+    owner_crashed: bool = False
     asked_for: bool = False  # By `reap --orphans`.
     lost_use: Use | None = None  # It would be spared for this, but another user has been given its GPU.
     claimed_by: int | None = None  # That user's job.

@@ -6,6 +6,7 @@ import os
 
 from gpuleash import model
 from gpuleash.model import Settings as Settings
+from gpuleash.model import Site
 from gpuleash.text import printable
 
 TYPE_CHECKING = False
@@ -49,27 +50,52 @@ class SettingsError(Exception):
     log_file: str | None = None  # Where the file's good lines say to log it.
 
 
-def parse(raw: bytes, path: str = PATH, node: str = "", least_grace: float = 30.0) -> Settings:
-    """The settings of the node that Slurm calls `node`. `least_grace` is Slurm's KillWait."""
+def parse(raw: bytes, path: str = PATH, node: str = "", site: Site | None = None) -> Settings:
+    """The settings that one file gives the node that Slurm calls `node`."""
+    return parse_all({path: raw}, node, site)
+
+
+def parse_all(files: dict[str, bytes], node: str = "", site: Site | None = None) -> Settings:
+    """Each key comes from the first of the files that has it. Slurm's own times, in `site`, raise two defaults."""
+    site = site or Site()
+    general: dict[str, Any] = {
+        "grace_seconds": max(Settings.grace_seconds, site.kill_wait),
+        "kill_wait_seconds": max(Settings.kill_wait_seconds, site.unkillable_timeout),
+    }
+    readings = [_read(raw, path, node) for path, raw in files.items()]
+    partitions = {name: dict(general) for reading in readings for name in reading.partitions}
+    for reading in reversed(readings):
+        general |= reading.general | reading.this_node
+        for name, values in partitions.items():
+            values |= reading.general | model.gentlest([reading.this_node, reading.partitions.get(name, {})])
+    if failure := next((reading.failure for reading in readings if reading.failure), None):
+        error = SettingsError(printable(failure))
+        error.log_file = Settings(**general).log_file
+        raise error
+    hostlists = tuple(names for reading in readings for names in reading.hostlists)
+    by_name = {name: Settings(**values) for name, values in partitions.items()}
+    return Settings(**general, partitions=by_name, hostlists=hostlists)
+
+
+def sets_mode(raw: bytes, node: str = "") -> bool:
+    """Whether the file has a Mode for the whole of that node."""
+    reading = _read(raw, "", node)
+    return "mode" in reading.general | reading.this_node
+
+
+def _read(raw: bytes, path: str, node: str) -> _Reading:
+    reading = _Reading(path, node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0])
     if len(raw) > MOST_BYTES:
-        raise SettingsError(f"{path}: larger than {MOST_BYTES} bytes, so it is probably some other file")
+        reading.failure = f"{path}: larger than {MOST_BYTES} bytes, so it is probably some other file"
+        return reading
     text = raw.decode("utf-16", "replace") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else os.fsdecode(raw)
     lines = text.translate(INVISIBLE).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    reading = _Reading(node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0])
     for number, line in _joined(lines, reading):
         try:
             reading.take(line, number)
         except ValueError as error:
             reading.fail(number, error)
-    base = {"grace_seconds": max(Settings.grace_seconds, least_grace), **reading.general, **reading.this_node}
-    if reading.failure:
-        failure = SettingsError(printable(f"{path}, {reading.failure}"))
-        failure.log_file = Settings(**base).log_file
-        raise failure
-    partitions = {
-        name: Settings(**base | model.gentlest([reading.this_node, own])) for name, own in reading.partitions.items()
-    }
-    return Settings(**base, partitions=partitions, hostlists=tuple(reading.hostlists))
+    return reading
 
 
 def _joined(lines: list[str], reading: _Reading) -> Iterator[tuple[int, str]]:
@@ -102,18 +128,18 @@ def _without_comment(line: str) -> str:
 class _Reading:
     """What the lines so far have set, and where."""
 
-    def __init__(self, node: str) -> None:
+    def __init__(self, path: str, node: str) -> None:
         self.general: dict[str, Any] = {}
         self.this_node: dict[str, Any] = {}
         self.partitions: dict[str, dict[str, Any]] = {}
         self.hostlists: list[str] = []
         self.failure = ""
-        self._node = node
+        self._path, self._node = path, node
         self._place_indent: int | None = None  # That of the line before, if it was for some nodes or a partition.
         self._set_on: dict[tuple[str, str, str], int] = {}
 
     def fail(self, number: int, error: ValueError) -> None:
-        self.failure = self.failure or f"line {number}: {error}"
+        self.failure = self.failure or f"{self._path}, line {number}: {error}"
 
     def take(self, line: str, number: int) -> None:
         pairs, indent = _pairs(line.strip()), len(line) - len(line.lstrip())

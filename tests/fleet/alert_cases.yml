@@ -81,3 +81,15 @@ tests:
           - {labels: '{alertname="GpuleashCannotSee",instance="a"}', value: 1}
           - {labels: '{alertname="GpuleashUnownedHolders",instance="b"}', value: 1}
           - {labels: '{alertname="GpuleashLeakNotEnded",instance="c"}', value: 1}
+
+  - name: Slurm is upgraded and stops loading the plugin
+    interval: 1m
+    input_series:
+      - {series: 'gpuleash_info{instance="a",mode="enforce",plugin="no"}', values: 1x30}
+      - {series: 'gpuleash_info{instance="b",mode="enforce",plugin="yes"}', values: 1x30}
+      - {series: 'gpuleash_info{instance="c",mode="off",plugin="no"}', values: 1x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="GpuleashPluginNotLoaded",instance="a"}', value: 1}

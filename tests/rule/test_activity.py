@@ -22,7 +22,7 @@ def watched(first, *scans):
 TABLE = {
     "nothing": ([(1, {})], (False, 0, 0)),
     "a write": ([(1, {"written": 1}), (2, {})], (True, 1, 1)),
-    "a wait for a disk": ([(1, {"on_disk": True}), (2, {"on_disk": False})], (True, 1, 1)),
+    "a wait for a disk": ([(1, {"waits_for_work": True}), (2, {"waits_for_work": False})], (True, 1, 1)),
     "CPU time": ([(1, {"cpu": 9}), (2, {})], (True, 1, 1)),
     "a little CPU time": ([(1, {"cpu": 8.25}), (2, {})], (False, 1, 1)),
     "the same, between quick scans": ([(0.25, {"cpu": 8.0625}), (0.5, {})], (False, 0.25, 0.25)),

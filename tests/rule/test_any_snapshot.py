@@ -55,7 +55,14 @@ def any_process(pick, pid):
         handles_term=pick(False, False, True, None),
         sockets=pick(frozenset(), frozenset(), frozenset(), frozenset({1}), frozenset({2})),
     )
-    odd = {"unseen": "denied"}, {"start": None}, {"wakes": None}, {"exiting": True}, {"zombie": True}, {"on_disk": True}
+    odd = (
+        {"unseen": "denied"},
+        {"start": None},
+        {"wakes": None},
+        {"exiting": True},
+        {"zombie": True},
+        {"waits_for_work": True},
+    )
     return made.but(**pick({}, {}, STUCK, STUCK | WORKER)).but(**pick(*[{}] * 8, *odd))
 
 

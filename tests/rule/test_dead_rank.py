@@ -78,7 +78,7 @@ def test_a_worker_with_threads_goes_once_it_has_been_idle_for_a_moment():
 
 def test_a_worker_that_its_sigterm_sets_saving_has_a_grace_from_when_it_was_found():
     def behave(process, time):
-        return {"blocked_writing": PIPE if time == 2 else frozenset(), "on_disk": time > 2}
+        return {"blocked_writing": PIPE if time == 2 else frozenset(), "waits_for_work": time > 2}
 
     assert schedule(STUCK_WORKER, *LIVE, behave=behave, **RANK_WATCH, **BY_RANK) == {100: [("TERM", 2), ("KILL", 32)]}
 

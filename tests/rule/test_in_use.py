@@ -377,7 +377,7 @@ def test_under_run(name):
 
 
 def test_the_grace_of_a_server_begins_when_its_last_client_has_gone():
-    things, options = connect(process(on_disk=True), CLIENT, *JOBS, calls=[(200, 100)], **EPILOG)
+    things, options = connect(process(waits_for_work=True), CLIENT, *JOBS, calls=[(200, 100)], **EPILOG)
     assert schedule(*things, later={20: {"sockets": {}}}, **options) == {100: [("TERM", 50), ("KILL", 51)]}
 
 

@@ -205,7 +205,7 @@ def test_a_named_supervisor_goes_no_later_than_its_worker():
 
 
 def test_an_orphan_that_is_working_has_a_grace_from_the_request():
-    sent = schedule(*JOBS, process(on_disk=True), **asking(chosen(IN_JOB, process())))
+    sent = schedule(*JOBS, process(waits_for_work=True), **asking(chosen(IN_JOB, process())))
     assert sent == {100: [("TERM", 30), ("KILL", 31)]}
 
 

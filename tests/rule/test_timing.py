@@ -82,7 +82,7 @@ TABLE = {
     ),
     "one that writes": ([process(), step()], {"behave": writes()}, AT_THE_END),
     "one that wrote, and pauses": ([process(), step()], {"behave": writes(1)}, AT_THE_END),
-    "one that waits for a disk": ([process(on_disk=True), step()], {}, AT_THE_END),
+    "one that waits for a disk": ([process(waits_for_work=True), step()], {}, AT_THE_END),
     "one that waits for a child": ([process(), helper(ppid=100), step()], {"behave": writes(only=101)}, AT_THE_END),
     "one that feeds a compressor": (
         [process(writes=frozenset({1})), helper(reads=frozenset({1})), step()], {"behave": writes(only=101)},
@@ -232,7 +232,7 @@ TABLE = {
         {"behave": child_saves_for_eight_seconds, "scans": (1, 4, 8)}, AT_THE_END,
     ),
     "the same beside another family that works on": (
-        [process(), helper(ppid=100), process(102, on_disk=True), step()],
+        [process(), helper(ppid=100), process(102, waits_for_work=True), step()],
         {"behave": child_saves_for_eight_seconds, "scans": (1, 4, 8)}, AT_THE_END,
     ),
     "one that feeds a compressor which its job keeps": (
@@ -274,14 +274,15 @@ TABLE = {
     # The grace
     "GraceSeconds=0": ([process(), step()], {"settings": {"grace_seconds": 0}}, AT_ONCE),
     "its partition's GraceSeconds": (
-        [process(on_disk=True), step(partition="p")], {"settings": {"partitions": {"p": Settings(grace_seconds=10)}}},
+        [process(waits_for_work=True), step(partition="p")],
+        {"settings": {"partitions": {"p": Settings(grace_seconds=10)}}},
         [("TERM", 10), ("KILL", 11)],
     ),
     "one that an earlier sweep sent SIGTERM": (
         [process(), step()], {"history": noted(TERM, process())}, [("KILL", 30)],
     ),
     "a task that Slurm's signals missed": (
-        [process(ppid=11, name="a b", on_disk=True), step(ended=None), stepd()], KILLED, term_at(0),
+        [process(ppid=11, name="a b", waits_for_work=True), step(ended=None), stepd()], KILLED, term_at(0),
     ),
     "an adopted rank that writes": (
         [process(of=0), job(ended=NOW)],
@@ -320,14 +321,14 @@ def test_what_is_born_as_the_grace_ends_still_gets_sigterm():
 
 
 def test_the_helper_of_a_late_sigterms_handler_has_the_same_second_as_its_parent():
-    things = helper(), helper(102, ppid=101, started=NOW + 33.5), process(on_disk=True), *JOB_OVER
+    things = helper(), helper(102, ppid=101, started=NOW + 33.5), process(waits_for_work=True), *JOB_OVER
     sent = schedule(*things, dies_of_term={100}, **EPILOG)
     assert (sent[101], sent[102]) == ([("TERM", 33), ("KILL", 34)], [("KILL", 34)])
 
 
 @pytest.mark.parametrize("grace", [1, 10])
 def test_a_supervisor_that_respawns_its_worker_gets_no_more_time_by_it(grace):
-    workers = [process(102 + n, ppid=101, started=NOW + n * (grace + 0.5), on_disk=True) for n in range(2)]
+    workers = [process(102 + n, ppid=101, started=NOW + n * (grace + 0.5), waits_for_work=True) for n in range(2)]
     sent = schedule(helper(), *workers, step(), settings={"grace_seconds": grace}, dies_of_term={102})
     assert (sent[101], sent[103]) == ([("TERM", grace), ("KILL", grace + 1)], [("KILL", grace + 1)])
 

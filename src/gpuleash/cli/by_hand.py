@@ -13,14 +13,17 @@ from gpuleash.cli.outcome import FAILED, OK, Refusal
 from gpuleash.hooks import table
 from gpuleash.hooks.sweep import Result, Sweep
 from gpuleash.model import Hook
-from gpuleash.node import deadline, proc, records, settings_file
+from gpuleash.node import deadline, proc, programs, records, settings_file, slurm, slurmconf
 from gpuleash.node.gpus import label
+from gpuleash.report import metrics
 from gpuleash.report.describe import Entry
+from gpuleash.report.log import Log
 from gpuleash.report.words import VERBS, owner_name
 from gpuleash.scan.quick import QuickScan
 from gpuleash.text import printable, processes
 
 JSON_VERSION = 1
+SRUN_SECONDS = 5.0
 OTHER_VERBS = {"spare": "spared", "report": "spared", "cannot-see": "cannot see"}
 
 
@@ -46,6 +49,7 @@ def sweep(
         result = Result([], [], 0)
         if hook.resumes and not hook.dry_run:
             records.note_run(hook.name)
+            _publish_info(chosen, hook)
         if not chosen.is_off:
             prepared = Sweep(QuickScan(hook, chosen, table.looks_at), caller)
             prepare(prepared)
@@ -64,6 +68,19 @@ def sweep(
     return FAILED if code is None else code
 
 
+def _publish_info(chosen: settings.Settings, hook: Hook) -> None:
+    """Under Mode=off too, since that is what an admin most needs to see."""
+    if not chosen.metrics_file:
+        return
+    try:
+        loads = slurm.loads_the_plugin(slurmconf.locate(records.load(only_job=0).slurm_conf), SRUN_SECONDS)
+    except programs.ProgramError:
+        loads = None
+    log = Log(chosen, hook.node, hook.name)
+    log.gauges[metrics.info(chosen, loads)] = 1
+    log.publish()
+
+
 def _shown(work: Callable[[deadline.Caller], int], caller: deadline.Caller) -> int:
     try:
         return work(caller)
@@ -80,7 +97,7 @@ def _shown(work: Callable[[deadline.Caller], int], caller: deadline.Caller) -> i
 def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
     """Like processes share a line."""
     if mode == "off" and not result.entries:
-        yield f"Mode=off in {settings_file.path()}, so nothing was done."
+        yield f"Mode=off in {settings_file.path_of_mode(node=hook.node) or settings_file.path()}, so nothing was done."
         return
     groups: dict[tuple[object, ...], list[Entry]] = {}
     for entry in result.entries:
@@ -92,7 +109,8 @@ def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
         yield "Nothing to end."
     elif mode in ("audit", "warn") and not (hook.force or any(event["event"] == "signal" for event in result.events)):
         advice = "" if hook.resumes else " To end them all the same, add --force."
-        yield f"Mode={mode} in {settings_file.path()}, so nothing was signalled.{advice}"
+        path = settings_file.path_of_mode(node=hook.node) or settings_file.path()
+        yield f"Mode={mode} in {path}, so nothing was signalled.{advice}"
 
 
 def _line(group: list[Entry]) -> str:

@@ -78,22 +78,23 @@ def _this_call(hook: Hook) -> Hook:
         return hook.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
     step, task, _, time, limit = map(int, env["GPULEASH_STEP"].split()[:5])
     tasks = frozenset(map(int, env.get("GPULEASH_TASKS", str(task)).split()))  # An older shim names one task.
+    hook = hook.but(only_job=hook.job) if hook.looks_at == table.NO_STEP else hook
     only_step = step if hook.looks_at == table.ITS_STEP and hook.ends else None
     return hook.but(step=step, only_step=only_step, tasks=tasks, time=time / 1000, limit=limit / 1000)
 
 
 def _run(hook: Hook, caller: Caller) -> int:
-    stamp, understood = settings_file.stamp(), True
+    stamps, understood = settings_file.stamps(settings_file.candidates()), True
     by_slurmd = hook.opens_job or hook.closes_job
     if by_slurmd:
         records.note_run(hook.name)
     try:
-        chosen = settings_file.load(node=hook.node)
+        chosen = settings_file.load(list(stamps), hook.node)
     except settings.SettingsError as error:
         # The shim goes on marking, so that what leaks meanwhile is ended with its job once the file is mended.
         chosen, understood = settings.Settings(mode="audit"), False
         _complain(f"{error}. Nothing is ended until this is fixed")
-    _write(shim_settings.write, stamp, chosen)
+    _write(shim_settings.write, stamps, chosen)
     if chosen.is_off or hook.looks_at == table.NOTHING:
         return 0
     told = _note_job(hook) if by_slurmd else None
@@ -132,6 +133,7 @@ def _note_job(hook: Hook) -> Job:
         this_run = [job.began or 0, *(step.born for step in recorded.steps.values())]  # It may have had no Prolog.
         return job.but(ended=hook.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=hook.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
+    job = job.but(sluid=env.get("SLURM_JOB_SLUID", ""))
     _write(records.write_job, job)
     return job
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuleash.kill import owner
-from gpuleash.model import END, ENVIRONMENT, MARK, Decision, Snapshot
+from gpuleash.model import END, ENVIRONMENT, MARK, NEVER, Decision, Snapshot, Turn
 
 
 def jobs_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[int]:
@@ -20,6 +20,17 @@ def jobs_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[
         jobs.update(record.job for record in snapshot.records.every_job() if record.keep or record.awaits_epilog)
     jobs = _in_doubt(jobs, snapshot)
     return jobs | _in_doubt(_other_jobs_of_their_users(jobs, snapshot), snapshot)
+
+
+def jobs_that_may_be_ending(turn: Turn) -> set[int]:
+    """Returns the jobs with a leftover that has had a whole grace's time, and stays only because its job seems to run.
+
+    A cancelled job has no Epilog while its slurmstepd waits for output that a leftover holds open.
+    """
+    snapshot = turn.snapshot
+    staying = (each for each in turn.owned if each.since == NEVER)
+    overdue = (each for each in staying if snapshot.now > snapshot.hook.time + each.settings.grace_seconds)
+    return {each.job for each in overdue if each.job} - snapshot.answers.keys()
 
 
 def _in_doubt(jobs: set[int], snapshot: Snapshot) -> set[int]:

@@ -9,19 +9,20 @@ from typing import NamedTuple
 from gpuleash.hooks import questions, table, tidy, wait
 from gpuleash.kill import activity, dead_ends, loop, owner, rule
 from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
-from gpuleash.node import deadline, proc, records
+from gpuleash.node import deadline, proc, records, slurmd
 from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
 from gpuleash.report import describe, health
 from gpuleash.report.describe import Entry
 from gpuleash.report.log import Event, Log
 from gpuleash.report.reporter import Reporter
+from gpuleash.scan import gpus
 from gpuleash.scan.full import FullScan
 from gpuleash.scan.quick import QuickScan
 
 REFUSE_JOB = 3  # The one exit code that the Prolog passes on to Slurm.
 TURN_SECONDS = 50.0  # The deadline for one scan and all that follows from it.
-SPARE_SECONDS = 60.0  # A hook keeps its caller for at most GraceSeconds + KillWaitSeconds + this.
+SPARE_SECONDS = 80.0  # A hook keeps its caller for at most GraceSeconds + KillWaitSeconds + this.
 UNSETTLED_SECONDS = 3.0  # How long to keep looking for a process that may have slipped past.
 WATCHING_PAUSE = 1.0  # While there is nothing to signal.
 
@@ -49,6 +50,7 @@ class Sweep(loop.Caller):
         self._last_in_the_way = self._last_awaited = NEVER
         self._survivors: set[Key] = set()
         self._exit_code = 0
+        self._slurmd = slurmd.Caller()
 
     def run(self, first: Snapshot | None = None) -> Result:
         """`first` is a quick scan that has only just been made."""
@@ -90,6 +92,8 @@ class Sweep(loop.Caller):
 
     def scan(self) -> Snapshot:
         self.allow(TURN_SECONDS)
+        if self._turns and not self.full.squeue.failed and (jobs := questions.jobs_that_may_be_ending(self._turns[-1])):
+            self.full.quick.known = self.full.squeue.ask(jobs, set(), self.full.quick.known)
         snapshot, self._next = self._next or self.full.scan(), None
         return snapshot
 
@@ -132,7 +136,7 @@ class Sweep(loop.Caller):
         if snapshot.now > hook.time + hook.seconds:
             return None
         if self._has_work_left(in_the_way, turn) or any(each.reason in IN_USE_REASONS for each in undecided):
-            return self._pause_at_work(snapshot)
+            return self._pause_at_work(turn)
         return WATCHING_PAUSE if self._has_reason_to_watch(turn) else None
 
     # When the caller goes on
@@ -144,11 +148,11 @@ class Sweep(loop.Caller):
             self._last_in_the_way = snapshot.now
         slipping = hook.waits_for != table.NOTHING and _may_have_missed_one(snapshot, self._last_in_the_way)
         may_be_in_the_way = hook.precedes_work and any(
-            wait.is_on_the_callers_gpus(each, snapshot) for each in undecided
+            gpus.is_on_the_callers_gpus(each, snapshot) for each in undecided
         )
         unfinished = bool(in_the_way) or may_be_in_the_way
         must_wait = unfinished or slipping or turn.put_off or self._reporter.holds_up_the_caller(self._waited_for, turn)
-        if must_wait and snapshot.now < wait.latest_release(snapshot):
+        if must_wait and snapshot.now < wait.latest_release(snapshot) and not self._holds_up_slurmds_stop(snapshot):
             return self._reporter.job_output.of_waiting(in_the_way, snapshot)
         self._reporter.at_release(unfinished, list(self._waited_for.values()), owner.running_jobs(snapshot), turn)
         self._tidy(turn)
@@ -156,8 +160,16 @@ class Sweep(loop.Caller):
         self.in_background = True
         self.full.quick.known = self.full.quick.known.but(waiting_job=None)
 
-    def _pause_at_work(self, snapshot: Snapshot) -> float:
+    def _holds_up_slurmds_stop(self, snapshot: Snapshot) -> bool:
+        """A slurmd that is stopping waits for its Prologs and Epilogs, and meanwhile every job's srun fails."""
+        hook = snapshot.hook
+        return (hook.opens_job or hook.closes_job) and snapshot.now > hook.time + 1 and self._slurmd.is_stopping()
+
+    def _pause_at_work(self, turn: Turn) -> float:
         """It does not sleep past the time to let the caller go on, or a step would end before its user is told."""
+        snapshot = turn.snapshot
+        if self._caller.released and turn.awaited and not any(map(loop.is_coming, turn.awaited)):
+            return WATCHING_PAUSE
         until_release = NEVER if self._caller.released else wait.latest_release(snapshot) - proc.now()
         return loop.USUAL_PAUSE if snapshot.settled and until_release > loop.USUAL_PAUSE else loop.SHORTEST_PAUSE
 
@@ -176,6 +188,8 @@ class Sweep(loop.Caller):
     def _sees_through(self, leftover: Decision, snapshot: Snapshot) -> bool:
         """Whether this sweep stays until the leftover has gone. Otherwise another has its lock."""
         hook, history = snapshot.hook, self.full.history
+        if leftover.since == NEVER and hook.looks_at != table.ITS_STEP:  # Its step's own hook stays with it.
+            return False
         if leftover.owner_id in history.locked:
             return True
         if leftover.job != hook.job:
@@ -200,7 +214,7 @@ class Sweep(loop.Caller):
         by_node: dict[str, list[Decision]] = {}  # Several slurmds can share one machine.
         for survivor in filter(drain.is_grounds, turn.survivors) if hook.drains else ():
             by_node.setdefault((survivor.step and survivor.step.node) or hook.node, []).append(survivor)
-            if hook.opens_job and hook.gpus and wait.is_on_the_callers_gpus(survivor, snapshot):
+            if hook.opens_job and hook.gpus and gpus.is_on_the_callers_gpus(survivor, snapshot):
                 self._exit_code = REFUSE_JOB
         for node, survivors in by_node.items():
             drain.drain(survivors, node, self.full.squeue.controller, self.log.record)
@@ -219,10 +233,13 @@ class Sweep(loop.Caller):
         self._tidy(last)
         if hook.unmarked and hook.writes:
             records.remove_drafts()
-        return Result(self._reporter.entries(), self.log.events, len(last.planned), last.decisions, snapshot)
+        return Result(
+            self._reporter.entries(), self.log.events, sum(map(loop.is_coming, last.planned)), last.decisions, snapshot
+        )
 
     def _resume(self, snapshot: Snapshot) -> None:
-        if snapshot.settings.mode == "enforce" and snapshot.settings.drain and not snapshot.hook.dry_run:
+        every = (snapshot.settings, *snapshot.settings.partitions.values())
+        if any(each.mode == "enforce" and each.drain for each in every) and not snapshot.hook.dry_run:
             from gpuleash.kill import drain
 
             drain.resume(snapshot, self.full.squeue.controller, self.log.record)
@@ -259,7 +276,14 @@ def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
 def _jobs_to_keep_watching(turn: Turn) -> set[int | None]:
     """After its first scan, a command passes over the running jobs in which it has nothing to end."""
     asked = turn.snapshot.hook.request is not None  # Its user is told of the orphans that it leaves.
-    return {each.job for each in turn.decisions if each.action == END or (asked and each.process.devices)}
+    jobs = {each.job for each in turn.decisions if each.action == END or (asked and each.process.devices)}
+    return jobs | {each.job for each in _workers_in_doubt(turn)}
+
+
+def _workers_in_doubt(turn: Turn) -> list[Decision]:
+    """Returns the dead ranks' workers that this hook takes as soon as they are shown to be dead ends."""
+    workers = (each for each in turn.decisions if each.reason == "dead-rank-worker")
+    return [each for each in workers if rule.counts_dead_ranks(each, turn.snapshot)]
 
 
 def _may_have_missed_one(snapshot: Snapshot, last_found_at: float) -> bool:
@@ -281,7 +305,7 @@ def _awaits_a_dead_end(turn: Turn) -> bool:
     if hook.request:
         spared = (each for each in turn.decisions if each.action != END and each.process.key in hook.request.chosen)
         return any(turn.snapshot.now < each.dead_end_at < NEVER for each in spared)
-    return hook.watches_ranks and any(each.reason == "dead-rank-worker" for each in turn.decisions)
+    return any(hook.watches_ranks or each.dead_end_at < NEVER for each in _workers_in_doubt(turn))
 
 
 def _is_worth_watching(decision: Decision, snapshot: Snapshot) -> bool:

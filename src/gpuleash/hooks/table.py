@@ -8,6 +8,7 @@ from gpuleash.model import Hook, Snapshot, Step
 NOTHING = "none"
 
 # Which steps' processes it looks at.
+NO_STEP = "no step's"
 ITS_STEP = "its own step's"
 UNSWEPT = "those of ended steps, unless their job runs on and they have been swept"
 ENDED = "those of all ended steps"
@@ -47,13 +48,19 @@ AFTER_BATCH = Hook(
     name="after-batch", looks_at=ITS_STEP, waits_for=NOTHING, ends=False, has_stderr=True, closes_step=True
 )
 STEP_KILLED = Hook(name="step-killed", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, after_sigkill=True)
-DEAD_RANK = Hook(name="dead-rank", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, watches_ranks=True)
+DEAD_RANK = Hook(
+    name="dead-rank", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, watches_ranks=True, takes_dead_ranks=True
+)
+# Beside a job's extern step, for the ranks that pam_slurm_adopt puts there. They have no mark.
+ADOPTED_RANK = DEAD_RANK.but(name="adopted-rank", looks_at=NO_STEP, unmarked=True, has_stderr=False)
 SETTINGS = Hook(name="settings", looks_at=NOTHING, waits_for=NOTHING, ends=False)  # The shim only wants them read.
 
 REAP = Hook(name="reap", looks_at=ENDED, waits_for=EVERYTHING, unmarked=True, asks_after=0, audits_records=True)
 REAP_ORPHANS = REAP.but(looks_at_tasks=True, daemons=True)
 # slurmd kills its HealthCheckProgram after 60 s. The next run goes on where this one stopped.
-HEALTH = REAP.but(name="health", looks_at_tasks=True, daemons=True, drains=True, resumes=True, seconds=35.0)
+HEALTH = REAP.but(
+    name="health", looks_at_tasks=True, daemons=True, takes_dead_ranks=True, drains=True, resumes=True, seconds=35.0
+)
 STATUS = Hook(name="status", looks_at=ENDED, looks_at_tasks=True, unmarked=True, daemons=True, asks_after=0, ends=False)
 
 # By script and SLURM_SCRIPT_CONTEXT.
@@ -61,7 +68,8 @@ OF_SCRIPT = {
     "prolog": {"prolog_slurmd": PROLOG, **{f"gpuleash:{hook.name}": hook for hook in (BEFORE_STEP, SETTINGS)}},
     "epilog": {
         "epilog_slurmd": EPILOG,
-        **{f"gpuleash:{hook.name}": hook for hook in (AFTER_TASK, AFTER_STEP, AFTER_BATCH, STEP_KILLED, DEAD_RANK)},
+        **{f"gpuleash:{hook.name}": hook for hook in (AFTER_TASK, AFTER_STEP, AFTER_BATCH, STEP_KILLED)},
+        **{f"gpuleash:{hook.name}": hook for hook in (DEAD_RANK, ADOPTED_RANK)},
     },
 }
 
@@ -71,7 +79,7 @@ def looks_at(step: Step, snapshot: Snapshot) -> bool:
     hook = snapshot.hook
     if hook.looks_at == ITS_STEP and step.id == hook.step:
         return True
-    if step.id in snapshot.live:
+    if step.id in snapshot.live or hook.looks_at == NO_STEP:
         return False
     job_is_over = owner.job_ended_at(owner.run_of(step), snapshot) is not None
     if hook.looks_at == ITS_STEP:  # What its job's other steps left matters once the job is ending.

@@ -4,34 +4,41 @@ from __future__ import annotations
 
 from gpuleash.hooks import table
 from gpuleash.kill import owner
+from gpuleash.kill.loop import HOPELESS_SECONDS, is_coming
 from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
 from gpuleash.model import IN_USE_REASONS, NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
 from gpuleash.scan import gpus
 
 REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
 SERIAL_SECONDS = 2.0  # Under PrologFlags=Serial, a hook that waits keeps every other job's Prolog waiting.
-MARGIN_SECONDS = 5.0  # Of srun's patience, for the site's other Prologs.
+MARGIN_SECONDS = 5.0  # Of Slurm's patience, for the site's other scripts.
 TELL_SECONDS = 0.5  # Of the shim's wait, for one more scan and to tell the user.
 
 
 def latest_release(snapshot: Snapshot) -> float:
     """When the caller goes on, whatever is left. After a Prolog, the job's first step does the rest of the waiting."""
     hook, site = snapshot.hook, snapshot.site
-    if site.serial and (hook.opens_job or hook.closes_job):
-        return hook.time + (SERIAL_SECONDS if hook.opens_job else REST_SECONDS)
     if hook.opens_job:
-        return hook.time + max(site.srun_patience - MARGIN_SECONDS, site.srun_patience / 2)
+        seconds = SERIAL_SECONDS if site.serial else _well_within(site.srun_patience)
+        return hook.time + min(seconds, _well_within(site.prolog_timeout))
     if hook.closes_job:
         chosen = snapshot.settings.of_partition(None)
-        return hook.time + chosen.grace_seconds + chosen.kill_wait_seconds + 2 * REST_SECONDS
+        seconds = REST_SECONDS if site.serial else chosen.grace_seconds + chosen.kill_wait_seconds + HOPELESS_SECONDS
+        return hook.time + min(seconds, _well_within(site.epilog_timeout))
     return hook.time + max(hook.limit - TELL_SECONDS, hook.limit / 2) if hook.closes_step else NEVER
+
+
+def _well_within(slurms_limit: float) -> float:
+    return max(slurms_limit - MARGIN_SECONDS, slurms_limit / 2)
 
 
 def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
     """Whether the hook's caller waits for the leftover that this signal is planned for."""
     leftover, waits_for = signal.leftover, snapshot.hook.waits_for
+    if not is_coming(signal):
+        return False
     if waits_for == table.ON_ITS_GPUS:
-        return may_pin(leftover, snapshot) and is_on_the_callers_gpus(leftover, snapshot)
+        return may_pin(leftover, snapshot) and gpus.is_on_the_callers_gpus(leftover, snapshot)
     if waits_for == table.PINNING:
         return may_pin(leftover, snapshot)
     if waits_for == table.PINNING_OR_DUE:
@@ -77,13 +84,3 @@ def may_pin(leftover: Decision, snapshot: Snapshot) -> bool:
         memory = snapshot.memory
         return memory is None or bool(memory.unexplained or memory.unread) or leftover.process.pid in memory.listed
     return bool(leftover.pins)
-
-
-def is_on_the_callers_gpus(leftover: Decision, snapshot: Snapshot) -> bool:
-    """Where Slurm or the device does not say which GPU, any may be meant."""
-    wanted, pinned = gpus.given_to_caller(snapshot), set(gpu_numbers(leftover.pins))
-    if wanted is None or (wanted and not pinned) or wanted & pinned:
-        return True
-    # A job that uses GPUs without asking Slurm for them will use the same in its next step.
-    given = gpus.given_to_job(leftover.job, snapshot)
-    return leftover.job == snapshot.hook.job and given is not None and bool(pinned - given if pinned else not given)

@@ -13,7 +13,7 @@
     timing.py        when each signal is due, from the next three
     activity.py      what counts as work
     family.py        which processes are one piece of work
-    stop_request.py  whether a process has had a request to stop already
+    stop_request.py  whether its owner was asked to stop, or crashed
 
     loop.py          scan, decide, signal, sleep
     signal.py        the only code that touches a leftover

@@ -1,15 +1,17 @@
-"""What counts as work: CPU time, writing or waiting for a disk, in any thread.
+"""What counts as work: CPU time, writing, or waiting for a disk or a file server, in any thread.
 
 A helper thread that only wakes does no work, and every CUDA process has one. A main thread that wakes does no work
-either, but the process is not idle: it may be polling for the end of a save.
+either, but the process is not idle: it may be polling for the end of a save. Idle means known to be idle.
 """
 
 from __future__ import annotations
 
 from gpuleash.model import WORKED, Activity, Key, Process, Snapshot
+from gpuleash.scan import gpus
 
 BUSY_CPU_SHARE = 0.05  # Of one CPU, over a second. Threads that only wake use far less.
 WORK_CPU_SECONDS = 0.25  # In all, since it was first seen.
+SETTLE_SECONDS = 0.5  # After it is first seen. Its owner's end may itself have woken it, by closing a pipe.
 MISSED_SECONDS = 5.0  # A scan can miss a process while it is being adopted.
 
 
@@ -18,6 +20,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._activity: dict[Key, Activity] = {}
+        self._held_at_first: frozenset[Key] | None = None
         self._had_no_gpu: frozenset[Key] = frozenset()
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
@@ -27,10 +30,16 @@ class Watch:
         for process in processes:
             before = self._activity.get(process.key)
             activity[process.key] = _after(before, process, now) if before else _first(process, now)
-        earlier = self._had_no_gpu
-        self._had_no_gpu |= {each.key for each in processes if snapshot.hook.closes(each) and _has_no_gpu(each)}
         self._activity = activity
-        return snapshot.but(activity=activity, had_no_gpu=earlier)
+        return self._with_who_held_a_gpu(snapshot).but(activity=activity)
+
+    def _with_who_held_a_gpu(self, snapshot: Snapshot) -> Snapshot:
+        """Of the step or the task that has just ended."""
+        closed, earlier = list(filter(snapshot.hook.closes, snapshot.processes.values())), self._had_no_gpu
+        if self._held_at_first is None:
+            self._held_at_first = frozenset(each.key for each in closed if each.devices)
+        self._had_no_gpu |= {each.key for each in closed if _is_all_read(each) and not gpus.pinned_by(each, snapshot)}
+        return snapshot.but(held_at_first=self._held_at_first, had_no_gpu=earlier)
 
 
 def of(process: Process, snapshot: Snapshot) -> Activity:
@@ -43,13 +52,23 @@ def has_worked(process: Process, snapshot: Snapshot) -> bool:
     return of(process, snapshot).has_worked or snapshot.note(process, WORKED) is not None
 
 
-def _has_no_gpu(process: Process) -> bool:
-    return not (process.devices or process.exiting or process.unseen)
+def idle_ever_since(process: Process, snapshot: Snapshot) -> float | None:
+    """Returns since when it has been idle, or None unless it is known to have been ever since it was first seen."""
+    watched = of(process, snapshot)
+    return (
+        watched.idle_since if process.rests and watched.idle_since <= watched.first_seen_at + SETTLE_SECONDS else None
+    )
+
+
+def _is_all_read(process: Process) -> bool:
+    return not (process.exiting or process.unseen)
 
 
 def _first(process: Process, now: float) -> Activity:
-    sample = (now, process.cpu)
-    return Activity(first=process, latest=process, seen_at=now, idle_since=now, only_polls_since=now, cpu_sample=sample)
+    return Activity(
+        first=process, latest=process, first_seen_at=now, seen_at=now, idle_since=now, only_polls_since=now,
+        cpu_sample=(now, process.cpu),
+    )  # fmt: skip
 
 
 def _after(before: Activity, process: Process, now: float) -> Activity:
@@ -61,7 +80,7 @@ def _after(before: Activity, process: Process, now: float) -> Activity:
         changes["only_polls_since"] = now
     if works or now >= before.cpu_sample[0] + 1:
         changes["cpu_sample"] = (now, process.cpu)
-    if process.devices and _has_no_gpu(before.latest):
+    if process.devices and _is_all_read(before.latest) and not before.latest.devices:
         changes["opened_gpu_at"] = now
     return before.but(latest=process, seen_at=now, has_worked=_has_worked(before, process), **changes)
 
@@ -70,7 +89,7 @@ def _is_working(before: Activity, process: Process, now: float) -> bool:
     """What cannot be read counts as busy."""
     sampled_at, cpu = before.cpu_sample
     computes = process.cpu - cpu > BUSY_CPU_SHARE * max(now - sampled_at, 1)
-    return computes or process.written > before.latest.written or process.on_disk or bool(process.unseen)
+    return computes or process.written > before.latest.written or process.waits_for_work or bool(process.unseen)
 
 
 def _main_thread_woke(before: Process, process: Process) -> bool:
@@ -80,6 +99,6 @@ def _main_thread_woke(before: Process, process: Process) -> bool:
 
 
 def _has_worked(before: Activity, process: Process) -> bool:
-    if before.has_worked or process.on_disk:
+    if before.has_worked or process.waits_for_work:
         return True
     return process.written > before.first.written or process.cpu > before.first.cpu + WORK_CPU_SECONDS

@@ -1,4 +1,5 @@
-"""A dead end is a fork that can never go on: it is blocked on a pipe whose other end only dead ends hold.
+"""A dead end is a fork that can never go on. Its maker is gone, and it is in a group of which one is blocked on a pipe
+that only they hold, while the rest wait for that one. Both ends of a pipe show nothing: every CUDA process has such.
 
 A DataLoader's workers end up so when their rank dies. One is blocked writing to the queue of results, of which each
 inherited both ends, and the others wait for that queue's lock.
@@ -22,14 +23,20 @@ def find(snapshot: Snapshot) -> dict[int, float]:
         stuck = {pid: each for pid, each in stuck.items() if pid not in may_go_on}
     found: dict[int, float] = {}
     for members in family.families(stuck.values()):
-        pipe_is_full = any(member.blocked_writing for member in members)
-        shown_at = max(_shown_at(member, pipe_is_full, snapshot) for member in members)
-        found.update(dict.fromkeys((member.pid for member in members), shown_at))
+        found |= _when_shown(members, snapshot)
     return found
 
 
+def _when_shown(group: list[Process], snapshot: Snapshot) -> dict[int, float]:
+    pipe_is_full = any(member.blocked_writing for member in group)
+    if not (pipe_is_full or any(member.blocked_reading for member in group)):
+        return {}
+    shown_at = max(_shown_at(member, pipe_is_full, snapshot) for member in group)
+    return dict.fromkeys((member.pid for member in group), shown_at)
+
+
 def _is_blocked_fork(process: Process, inherited: set[int], snapshot: Snapshot) -> bool:
-    if not process.forked or process.unseen:
+    if not process.forked or process.unseen or process.sleeps:
         return False
     if activity.has_worked(process, snapshot) and not process.main_is_blocked:  # One thread waits, and it works on.
         return False

@@ -7,15 +7,18 @@ from collections.abc import Callable, Sequence
 
 from gpuleash.kill import activity, rule
 from gpuleash.kill.signal import Sender, last_check
-from gpuleash.kill.timing import TERM_TO_KILL_SECONDS, Timing
+from gpuleash.kill.timing import HANDLER_SECONDS, TERM_TO_KILL_SECONDS, Timing
 from gpuleash.model import (
     CLAIMED,
     END,
+    GRACE_BEGAN,
     IN_USE,
     IN_USE_REASONS,
     KILL,
+    NEVER,
     NO_LONGER_IN_USE,
     SEEN,
+    TERM,
     WORKED,
     Decision,
     Hook,
@@ -31,7 +34,8 @@ STALE_SECONDS = 0.5  # If getting ready for a signal takes longer, there is anot
 SHORTEST_PAUSE = 0.01  # Just after a signal.
 USUAL_PAUSE = 0.2
 NO_GPU_KILL_WAIT_SECONDS = 2.0
-HOPELESS_SECONDS = 10.0  # After the grace and KillWaitSeconds, nothing more can be done.
+# After the grace and KillWaitSeconds, a launcher and then its ranks may still have their time to act on SIGTERM.
+HOPELESS_SECONDS = 2 * HANDLER_SECONDS + 10.0
 
 
 class Caller:
@@ -78,6 +82,7 @@ class Loop:
         self._watch, self._timing, self._sender = activity.Watch(), Timing(), Sender(history, send)
         self._last_signal_at = 0.0
         self._was_stale = False
+        self._seen_without_nvml: set[Key] = set()
 
     @property
     def refused(self) -> set[Key]:
@@ -105,10 +110,18 @@ class Loop:
         return None if longest is None else self._pause(turn, longest)
 
     def _decide(self, scanned: Snapshot) -> tuple[Snapshot, list[Decision]]:
+        if scanned.memory:
+            self._forget_what_was_only_guessed()
         scanned = scanned.but(history=dict(self._history.notes))
         decisions = rule.decide(scanned)
         snapshot = self._caller.with_gpu_memory(scanned, decisions)
         return snapshot, decisions if snapshot is scanned else rule.decide(snapshot)
+
+    def _forget_what_was_only_guessed(self) -> None:
+        """Until NVML answered, a step's monitor passed for a leftover. Judge it afresh, unless it had SIGTERM."""
+        while self._seen_without_nvml:
+            if not self._history.get(key := self._seen_without_nvml.pop(), TERM):
+                self._history.drop(key, SEEN)
 
     def _take_on(self, decisions: list[Decision], snapshot: Snapshot) -> list[Decision]:
         """Note what this scan has found, and return the leftovers that this sweep has the lock for.
@@ -129,20 +142,31 @@ class Loop:
 
     def _note(self, decision: Decision, snapshot: Snapshot) -> None:
         """For the sweeps that come later, or take over."""
-        history, process = self._history, decision.process
-        if decision.reason in IN_USE_REASONS:
-            history.add(process.key, SEEN, decision.job, decision.known_pins)
+        history, process, is_in_use = self._history, decision.process, decision.reason in IN_USE_REASONS
+        if is_in_use or decision.action == END:
+            self._note_seen(decision, snapshot)
+        if is_in_use:
             history.add(process.key, IN_USE)
             history.drop(process.key, NO_LONGER_IN_USE)
             history.drop(process.key, CLAIMED)
         elif decision.action == END:
-            history.add(process.key, SEEN, decision.job, decision.known_pins)
-            if history.get(process.key, IN_USE):
-                history.add(process.key, NO_LONGER_IN_USE)
-            if decision.claimed_by:
-                history.add(process.key, CLAIMED, decision.claimed_by)
+            self._note_start_of_grace(decision)
         if (decision.action == END or decision.is_dead_ranks_worker) and activity.has_worked(process, snapshot):
             history.add(process.key, WORKED)
+
+    def _note_seen(self, leftover: Decision, snapshot: Snapshot) -> None:
+        is_first = self._history.add(leftover.process.key, SEEN, leftover.job, leftover.known_pins)
+        if is_first and snapshot.memory is None and snapshot.hook.closes(leftover.process):
+            self._seen_without_nvml.add(leftover.process.key)
+
+    def _note_start_of_grace(self, leftover: Decision) -> None:
+        history, key = self._history, leftover.process.key
+        if history.get(key, IN_USE):
+            history.add(key, NO_LONGER_IN_USE)
+        if leftover.claimed_by:
+            history.add(key, CLAIMED, leftover.claimed_by)
+        if leftover.may_have_had_request and 0 < leftover.since < NEVER:
+            history.add(key, GRACE_BEGAN, time=leftover.since)
 
     def _due(self, planned: list[Signal], snapshot: Snapshot) -> list[Signal]:
         """Parents come before their children, and otherwise the newest first."""
@@ -204,7 +228,7 @@ class Loop:
             return 0.0
         until_due = [each.due - snapshot.now for each in turn.awaited if each.due > snapshot.now]
         since_news = snapshot.now - max(self._last_signal_at, snapshot.hook.time)
-        pause = min([since_news / 8, *until_due, *([USUAL_PAUSE] if turn.awaited else [])])
+        pause = min([since_news / 8, *until_due, *([USUAL_PAUSE] if any(map(is_coming, turn.awaited)) else [])])
         return min(max(pause, SHORTEST_PAUSE), longest)
 
 
@@ -217,3 +241,8 @@ def _concerns(decision: Decision, hook: Hook) -> bool:
     if hook.only_step is not None:
         return decision.step is not None and decision.step.id == hook.only_step
     return hook.only_job in (None, decision.job) or decision.asked_for
+
+
+def is_coming(signal: Signal) -> bool:
+    """Returns False for the signal of a leftover that may stay for as long as nobody needs its GPU."""
+    return min(signal.due, signal.leftover.since) < NEVER

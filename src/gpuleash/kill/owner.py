@@ -18,6 +18,7 @@ from gpuleash.model import (
     Snapshot,
     Step,
 )
+from gpuleash.scan import gpus
 
 # The kinds of owner.
 TASK = "task"  # One that has failed, while its step runs on.
@@ -83,7 +84,7 @@ def is_kept_for_job(step: Step, snapshot: Snapshot) -> bool:
 
 
 def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
-    """Whether the process goes when its step or task does: it held a GPU at that moment, or follows one that did."""
+    """Whether the process goes when its step or task does: it pinned a GPU at that moment, or follows one that did."""
     if is_kept_for_job(step, snapshot):
         return False
     if was_or_follows_a_leftover(process, snapshot):
@@ -92,16 +93,24 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
         return False
     if process.exiting:  # It shows no fds, so it may be a holder that the driver has yet to let go.
         return process.started <= snapshot.hook.time and process.key not in snapshot.had_no_gpu
-    return bool(process.devices) and _is_no_daemons_work(process, snapshot)
+    return _pins_a_gpu(process, snapshot) and _held_it_at_the_end(process, snapshot)
 
 
-def _is_no_daemons_work(holder: Process, snapshot: Snapshot) -> bool:
+def _pins_a_gpu(process: Process, snapshot: Snapshot) -> bool:
+    """A monitor does not. A worker that has inherited a CUDA context does, even if NVML no longer lists its rank."""
+    is_a_worker = process.forked and "nvidia-uvm" in process.devices and not process.leads_session
+    return is_a_worker or bool(gpus.pinned_by(process, snapshot))
+
+
+def _held_it_at_the_end(holder: Process, snapshot: Snapshot) -> bool:
     """Once srun has returned, the job may ask a daemon of that step to open a GPU, or to start a holder."""
+    if holder.key in snapshot.had_no_gpu:
+        return False
     if snapshot.hook.came_late:  # Nobody saw who held a GPU when the step ended, but a worker has from its birth.
-        is_a_worker = holder.forked and not (holder.has_context or holder.key in snapshot.had_no_gpu)
-        return is_a_worker and holder.started <= snapshot.hook.time
-    # The first scan shows who did. One that turns up later counts only if the step left no daemon.
-    return all((*key, SEEN) in snapshot.history for key in snapshot.had_no_gpu)
+        return holder.forked and not holder.has_context and holder.started <= snapshot.hook.time
+    # One that turns up after the first scan counts only if the step left no daemon: all else that it left is going too.
+    left_a_daemon = any((*key, SEEN) not in snapshot.history for key in snapshot.had_no_gpu)
+    return holder.key in snapshot.held_at_first or not left_a_daemon
 
 
 def was_or_follows_a_leftover(process: Process, snapshot: Snapshot) -> bool:

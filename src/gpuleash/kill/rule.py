@@ -101,7 +101,8 @@ def _while_its_owner_runs(decision: Decision, snapshot: Snapshot) -> Decision:
     if decision.evidence == DESCENT:
         return decision.but(reason="step-live")
     if decision.evidence == ENVIRONMENT:
-        return decision.but(reason="job-not-over")
+        is_in_a_running_step = decision.process.cgroup and decision.is_dead_ranks_worker
+        return decision.but(reason="dead-rank-worker" if is_in_a_running_step else "job-not-over")
     if decision.owner.kind == owner.ADOPTING_JOBS:
         return decision.but(reason="adopted")
     return decision.but(action=REPORT, reason="unowned") if decision.process.devices else _without_a_gpu(decision)
@@ -153,7 +154,7 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
 
 def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
     """ReapAt=rank. In a running step nobody knows how a rank ended, so its workers go only if they are dead ends."""
-    if not (snapshot.hook.watches_ranks and _is_or_was_a_worker(decision, snapshot) and _counts_dead_ranks(decision)):
+    if not (_is_or_was_a_worker(decision, snapshot) and counts_dead_ranks(decision, snapshot)):
         return decision
     seen = snapshot.note(decision.process, SEEN)
     if seen is None and decision.dead_end_at > snapshot.now:
@@ -169,11 +170,15 @@ def _is_or_was_a_worker(decision: Decision, snapshot: Snapshot) -> bool:
     return decision.reason == "dead-rank-worker"
 
 
-def _counts_dead_ranks(decision: Decision) -> bool:
-    """An audit counts them whatever ReapAt is, to show what ReapAt=rank would gain."""
-    if decision.step is not None and decision.step.by_rank:
+def counts_dead_ranks(decision: Decision, snapshot: Snapshot) -> bool:
+    """Returns whether the workers of a dead rank would be leftovers here. An audit shows ReapAt=rank's gain."""
+    if not snapshot.hook.takes_dead_ranks:
+        return False
+    steps = [decision.step] if decision.step else snapshot.live_steps(decision.job)
+    if any(step.by_rank for step in steps):
         return True
-    return decision.settings.reap_at == "rank" or decision.settings.mode == "audit"
+    wants_them_kept = any(step.keep_asked for step in steps)
+    return not wants_them_kept and (decision.settings.reap_at == "rank" or decision.settings.mode == "audit")
 
 
 def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:
@@ -182,7 +187,7 @@ def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:
         notes = filter(None, (snapshot.note(leftover.process, kind) for kind in (SEEN, TERM)))
         pinned = frozenset[str]().union(*(note.devices for note in notes))
         leftover = leftover.but(devices=leftover.devices | pinned, pins=leftover.pins | pinned)
-    return stop_request.with_requests(leftover, snapshot)
+    return stop_request.with_how_its_owner_ended(leftover, snapshot)
 
 
 def _spare_what_is_in_use(
@@ -205,4 +210,4 @@ def _with_new_grace(decision: Decision, snapshot: Snapshot) -> Decision:
     if decision.action != END or not snapshot.note(decision.process, IN_USE):
         return decision
     freed = snapshot.note(decision.process, NO_LONGER_IN_USE)
-    return decision.but(since=freed.time if freed else snapshot.now)
+    return decision.but(since=max(decision.since, freed.time if freed else snapshot.now))

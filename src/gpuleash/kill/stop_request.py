@@ -1,28 +1,32 @@
-"""Whether a leftover has had a request to stop already. A second SIGTERM makes many programs abandon their save."""
+"""How a leftover's owner ended: after a request to stop, or in a crash.
+
+After a request, a leftover may be saving its work, and a second SIGTERM makes many programs abandon that. Nobody can
+tell which processes a request reached, so it is one bit for a whole step. After a crash, nobody has asked it anything.
+"""
 
 from __future__ import annotations
 
 from gpuleash.kill import owner
-from gpuleash.model import Command, Decision, Process, Snapshot, Step
+from gpuleash.model import GRACE_BEGAN, NEVER, Command, Decision, Snapshot, Step
+from gpuleash.scan import gpus
 
-SIGTERM, SIGCONT = 15, 18
 # SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGXCPU and the real-time signals.
-STOP_REQUESTS = {1, 2, 3, 10, 12, 14, SIGTERM, 24, *range(34, 65)}
-CANCEL_SECONDS = 2.0  # When Slurm cancels a step, its SIGTERM follows its SIGCONT within this.
+STOP_REQUESTS = frozenset({1, 2, 3, 10, 12, 14, 15, 24, *range(34, 65)})
+CRASHES = frozenset(range(1, 65)) - STOP_REQUESTS
 
 
-def with_requests(leftover: Decision, snapshot: Snapshot) -> Decision:
-    """The decision, with what is known of the requests that others than gpuleash have sent."""
+def with_how_its_owner_ended(leftover: Decision, snapshot: Snapshot) -> Decision:
+    """Returns the decision, with what is known of requests to stop and of a crash."""
+    step = leftover.step
     if snapshot.command:
         return _under_run(leftover, snapshot.command)
     if leftover.owner.kind == owner.HIDDEN_TASK:
         return leftover.but(missed_request=True)
-    if leftover.step is None or leftover.step.id in snapshot.live:
-        return _while_the_step_runs(leftover)
-    process, step, sent = leftover.process, leftover.step, _slurms_signals(leftover, leftover.step)
-    if SIGTERM in sent and _knows_whom_sigterm_reached(step):
-        return leftover.but(sigterm_at=sent[SIGTERM]) if _linuxproc_saw(process, step, snapshot) else leftover
-    return leftover.but(may_have_had_request=_may_have_had_one(leftover, step))
+    if step is None or leftover.reason in ("dead-rank", "user-asked"):
+        return leftover
+    if was_asked_to_stop(step, snapshot):
+        return leftover.but(may_have_had_request=True, since=_start_of_grace(leftover, step, snapshot))
+    return leftover.but(owner_crashed=_its_task_crashed(leftover, step))
 
 
 def _under_run(leftover: Decision, command: Command) -> Decision:
@@ -33,50 +37,36 @@ def _under_run(leftover: Decision, command: Command) -> Decision:
         sigterm_at=command.ended_at if pid in command.had_sigterm else None,
         may_have_had_request=pid in command.may_have_had_request,
         missed_request=is_the_work and pid in command.missed_request,
+        owner_crashed=command.crashed,
     )
 
 
-def _while_the_step_runs(leftover: Decision) -> Decision:
-    """A task that has failed may have died of a request that its children got too."""
-    if leftover.step is None or leftover.owner.kind != owner.TASK:
-        return leftover
-    return leftover.but(may_have_had_request=_may_have_had_one(leftover, leftover.step))
+def was_asked_to_stop(step: Step, snapshot: Snapshot) -> bool:
+    """Returns whether Slurm sent it a request, a task died of one, or its slurmstepd died, which sends SIGTERM."""
+    signals = step.signals | {_fatal_signal(status) for _, status, _ in step.failures}
+    return not STOP_REQUESTS.isdisjoint(signals) or (step.ended is None and step.id not in snapshot.live)
 
 
-def _lately(leftover: Decision) -> float:
-    """A request from before this time has had a whole grace already."""
-    return leftover.since - max(leftover.settings.grace_seconds, 1)
+def _its_task_crashed(leftover: Decision, step: Step) -> bool:
+    """What a job has kept from one of its steps is the job's, and only the batch script's crash is the job's own."""
+    if leftover.owner.kind == owner.JOB and step.name != "batch":
+        return False
+    return any(_fatal_signal(status) in CRASHES for task, status, _ in step.failures if task == leftover.process.task)
 
 
-def _slurms_signals(leftover: Decision, step: Step) -> dict[int, float]:
-    """The signals that Slurm sent the step lately, and while the process lived, with their times."""
-    since = max(_lately(leftover), leftover.process.started)
-    return {number: time for number, time in step.signals if time >= since}
+def _fatal_signal(wait_status: int) -> int:
+    """Returns the signal that ended a task, or no signal's number. A shell reports its child's as exit code 128 + N."""
+    return wait_status & 0x7F or (wait_status >> 8) - 128
 
 
-def _knows_whom_sigterm_reached(step: Step) -> bool:
-    """At Slurm's SIGCONT the shim lists the node's orphans. slurmstepd is one, so a list without it is no list."""
-    times = dict(step.signals)
-    return step.stepd[0] in step.orphans and abs(times[SIGTERM] - times.get(SIGCONT, 0)) < CANCEL_SECONDS
-
-
-def _linuxproc_saw(process: Process, step: Step, snapshot: Snapshot) -> bool:
-    """linuxproc signals only slurmstepd's descendants, and not all of those."""
-    was_an_orphan = any(each.pid in step.orphans for each in snapshot.with_ancestors(process))
-    return not (was_an_orphan or owner.is_hidden_from_linuxproc(process, snapshot))
-
-
-def _may_have_had_one(leftover: Decision, step: Step) -> bool:
-    process = leftover.process
-    slurm_sent_one = not STOP_REQUESTS.isdisjoint(_slurms_signals(leftover, step))
-    if slurm_sent_one and process.handles_term is not False:
-        return True
-    ran_beside_its_task = step.session in (0, process.session) and not process.forked  # A daemon leaves the session.
-    ended_lately = step.ended is None or step.ended >= _lately(leftover)
-    return ran_beside_its_task and ended_lately and (slurm_sent_one or _task_died_of_one(process, step))
-
-
-def _task_died_of_one(process: Process, step: Step) -> bool:
-    """A shell passes on its child's death by signal N as the exit code 128 + N."""
-    statuses = (status for task, status, _ in step.failures if task == process.task)
-    return any((status & 0x7F or (status >> 8) - 128) in STOP_REQUESTS for status in statuses)
+def _start_of_grace(leftover: Decision, step: Step, snapshot: Snapshot) -> float:
+    """A job that has been warned runs on, and its save may take as long as nobody needs the GPU."""
+    if began := snapshot.note(leftover.process, GRACE_BEGAN):
+        return began.time
+    if (job_ended := owner.job_ended_at(owner.run_of(step), snapshot)) is not None:
+        return job_ended
+    answer = snapshot.answers.get(step.job)
+    if leftover.asked_for or (answer and answer.state not in ("RUNNING", "SUSPENDED")):
+        return leftover.since  # A leftover that holds a cancelled step's output keeps the Epilog from running.
+    is_wanted = snapshot.waiting_job is not None and gpus.is_on_the_callers_gpus(leftover, snapshot)
+    return snapshot.hook.time if is_wanted and leftover.pins else NEVER

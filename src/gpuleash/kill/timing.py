@@ -1,13 +1,17 @@
-"""A leftover gets one SIGTERM, when it is finished or its grace is up, and then SIGKILL.
+"""A leftover gets SIGTERM, then time to act on it, and then SIGKILL. The first row that fits decides.
 
-    A leftover that                                                       is finished
-    is a dead end (dead_ends.py)                                          at once, or nearly. SIGKILL follows in 1 s
-    opens a GPU after its job ended, which another user has been given    at once
-    listens, has no connection, pins no memory and does no work           after 3 s
-    has worked, has a connection, or may have had a request to stop       not before the grace is up
-    is any other                                                          after 5 s of idleness
+    A leftover that                                                 gets SIGTERM
+    is a dead end (dead_ends.py), or a person has asked for its end at once
+    took another user's GPU after its own job ended                 at once
+    may have had a request to stop (stop_request.py)                when the grace is up
+    handles SIGTERM and is no fork, and its owner crashed           at once
+    has no GPU open, and only listens                               after 3 s
+    has been idle ever since its owner ended (activity.py)          after 5 s
+    is any other                                                    when the grace is up
 
-The last three go by its whole family: an idle worker must not be ended under a trainer that is saving.
+Requests, work and idleness go by its whole family: an idle worker must not be ended under a trainer that is saving.
+
+SIGKILL comes when the grace is up, and a dead end's after 1 s. What handles SIGTERM has at least 10 s after it.
 """
 
 from __future__ import annotations
@@ -35,6 +39,7 @@ from gpuleash.scan import gpus
 
 SERVER_SECONDS = 3.0
 TERM_TO_KILL_SECONDS = 1.0  # At least.
+HANDLER_SECONDS = 10.0  # The same for a process that handles SIGTERM, unless the grace is shorter.
 PASSING_ON_SECONDS = 0.25  # For a SIGTERM that a launcher passed on as it died to show in its child.
 AFTER_HOLDERS_SECONDS = 3.0  # A log filter or torch_shm_manager can finish only once the GPU holders have gone.
 NEXT_SCAN_SECONDS = 0.01
@@ -61,10 +66,9 @@ class Timing:
         for leftover in leftovers.values():
             self._remember(leftover, snapshot)
         families, given = self._families(decisions, snapshot), _users_of_gpus(snapshot)
-        sigterms = filter(None, (snapshot.note(each.process, TERM) for each in leftovers.values()))
-        last_sigterm = max((note.time for note in sigterms), default=LONG_AGO)
+        last_sigkill = max(_time_to_act_ends(each, snapshot) or LONG_AGO for each in leftovers.values())
         return [
-            self._sigkill(each, last_sigterm, snapshot)
+            self._sigkill(each, last_sigkill, snapshot)
             or self._sigterm(each, families[pid], leftovers, given, snapshot)
             for pid, each in leftovers.items()
         ]
@@ -97,19 +101,22 @@ class Timing:
     def has_seen_a_grace_end(self) -> bool:
         return bool(self._overdue_since)
 
-    def _sigkill(self, leftover: Decision, last_sigterm: float, snapshot: Snapshot) -> Signal | None:
-        """For one that has had its SIGTERM, or was born too late to get one."""
-        if ours := snapshot.note(leftover.process, TERM):
-            sigterm_at, latest = ours.time, leftover.grace_ends
+    def _sigkill(self, leftover: Decision, last_sigkill: float, snapshot: Snapshot) -> Signal | None:
+        """Returns None for one that has yet to get its SIGTERM."""
+        process = leftover.process
+        if ours := snapshot.note(process, TERM):
+            due = max(leftover.grace_ends, ours.time + _time_to_act(leftover, snapshot))
+            due = min(due, max(leftover.dead_end_at, ours.time + TERM_TO_KILL_SECONDS))
         elif leftover.sigterm_at is not None:
-            sigterm_at, latest = leftover.sigterm_at, max(leftover.grace_ends, self._after_holders(leftover))
-        elif leftover.process.exiting:  # No signal hurries it. SIGKILL starts the clock of a drain.
-            return Signal(leftover=leftover, kind=KILL, due=leftover.grace_ends)
-        elif leftover.process.started > self.overdue_since(leftover):
-            sigterm_at, latest = max(self.overdue_since(leftover), last_sigterm), LONG_AGO
+            due = min(max(leftover.grace_ends, self._after_holders(leftover)), leftover.dead_end_at)
+            due = max(due, leftover.sigterm_at + TERM_TO_KILL_SECONDS)
+        elif process.exiting:  # No signal hurries it. SIGKILL starts the clock of a drain.
+            due = leftover.grace_ends
+        elif process.started > self.overdue_since(leftover) and not _is_a_program_with_a_handler(process):
+            # It is a handler's helper, or keeps changing its pid. It goes with those that have had their SIGTERM.
+            due = max(self.overdue_since(leftover) + TERM_TO_KILL_SECONDS, last_sigkill)
         else:
             return None
-        due = max(sigterm_at + TERM_TO_KILL_SECONDS, min(latest, leftover.dead_end_at))
         return Signal(leftover=leftover, kind=KILL, due=due)
 
     def _sigterm(
@@ -120,17 +127,19 @@ class Timing:
         given: dict[int, set[int]],
         snapshot: Snapshot,
     ) -> Signal:
-        if leftover.missed_request:
-            due = LONG_AGO
-        elif kin.is_forgotten_server:
-            due = min(kin.finished_at, leftover.grace_ends)
-        else:
-            due = max(min(kin.finished_at, leftover.grace_ends), self._after_holders(leftover))
-        above = [each for each in snapshot.ancestors(leftover.process) if each.pid in leftovers]
-        due = _after_its_launchers_turn(due, leftover, above, snapshot)
+        above = [leftovers[each.pid] for each in snapshot.ancestors(leftover.process) if each.pid in leftovers]
+        due = _after_its_launchers_turn(self._when_finished(leftover, kin), leftover, above, snapshot)
         if _takes_another_users_gpu(leftover, given, snapshot):
             due = LONG_AGO
         return Signal(leftover=leftover, kind=TERM, due=min(due, leftover.dead_end_at))
+
+    def _when_finished(self, leftover: Decision, kin: Family) -> float:
+        if leftover.asked_for or leftover.missed_request:
+            return LONG_AGO
+        if leftover.owner_crashed and _is_a_program_with_a_handler(leftover.process):
+            return self._after_holders(leftover)
+        due = min(kin.finished_at, leftover.grace_ends)
+        return due if kin.is_forgotten_server else max(due, self._after_holders(leftover))
 
     def _after_holders(self, leftover: Decision) -> float:
         """What holds no GPU may be taking the output of the job's holders, so it outlasts them by a little."""
@@ -140,16 +149,36 @@ class Timing:
         return self._holders_seen.get(leftover.job, LONG_AGO) + wait
 
 
-def _after_its_launchers_turn(due: float, leftover: Decision, above: list[Process], snapshot: Snapshot) -> float:
+def _is_a_program_with_a_handler(process: Process) -> bool:
+    """A fork may only have inherited its maker's."""
+    return bool(process.handles_term) and not process.forked
+
+
+def _time_to_act(leftover: Decision, snapshot: Snapshot) -> float:
+    """Returns the least time from its SIGTERM to its SIGKILL."""
+    seconds = min(HANDLER_SECONDS, leftover.settings.grace_seconds) if leftover.process.handles_term is not False else 0
+    if leftover.owner.kind == owner.HIDDEN_TASK:  # Slurm drains the node if it stays.
+        seconds = min(seconds, snapshot.hook.limit)
+    return max(seconds, TERM_TO_KILL_SECONDS)
+
+
+def _time_to_act_ends(leftover: Decision, snapshot: Snapshot) -> float | None:
+    """Returns None for one that has had no SIGTERM."""
+    sigterm = snapshot.note(leftover.process, TERM)
+    return sigterm.time + _time_to_act(leftover, snapshot) if sigterm else None
+
+
+def _after_its_launchers_turn(due: float, leftover: Decision, above: list[Decision], snapshot: Snapshot) -> float:
     """A launcher such as torchrun passes its SIGTERM on, so the top of a tree gets one first, and alone."""
     theirs = snapshot.note(leftover.process, TERM_ABOVE)
-    launcher_has_had_it = any(snapshot.note(each, TERM) for each in above)
+    launchers_turns = list(filter(None, (_time_to_act_ends(each, snapshot) for each in above)))
     if theirs is None:
-        launcher_comes_first = launcher_has_had_it or any(each.handles_term is not False for each in above)
-        return max(leftover.grace_ends, snapshot.now) + TERM_TO_KILL_SECONDS if launcher_comes_first else due
-    woke_since = activity.of(leftover.process, snapshot).idle_since > theirs.time
-    if launcher_has_had_it or woke_since:  # It may have had the signal, or may yet.
-        return max(leftover.grace_ends, theirs.time + TERM_TO_KILL_SECONDS)
+        waits_for_its_launcher = launchers_turns or any(each.process.handles_term is not False for each in above)
+        return NEVER if waits_for_its_launcher else due
+    if launchers_turns:  # It may have had the signal, or may yet.
+        return max(leftover.grace_ends, *launchers_turns)
+    if activity.of(leftover.process, snapshot).idle_since > theirs.time:  # It has woken since, so it may have had it.
+        return max(leftover.grace_ends, theirs.time + _time_to_act(leftover, snapshot))
     return max(due, theirs.time + PASSING_ON_SECONDS)
 
 
@@ -203,10 +232,11 @@ def _judge(members: list[Decision], inherited: set[int], snapshot: Snapshot) -> 
 
 
 def _only_listens(members: list[Decision], snapshot: Snapshot) -> bool:
-    return any(family.listens(each.process, snapshot) for each in members) and not any(each.pins for each in members)
+    return any(family.listens(each.process, snapshot) for each in members) and not any(each.devices for each in members)
 
 
 def _idle_for_long_enough_at(processes: list[Process], snapshot: Snapshot) -> float:
     """A thread that waits for a CPU may be about to work, or only to wake. The next scan will show which."""
-    at = max(activity.of(each, snapshot).idle_since for each in processes) + IDLE_SECONDS
+    times = [activity.idle_ever_since(each, snapshot) for each in processes]
+    at = max(NEVER if time is None else time for time in times) + IDLE_SECONDS
     return max(at, snapshot.now + NEXT_SCAN_SECONDS) if any(each.running for each in processes) else at

@@ -1,4 +1,4 @@
-"""Whose a process is, if it has no mark and no slurmstepd above it. Its environment may say, or its start time."""
+"""Whose a process is, if it has no mark and no slurmstepd above it. Its cgroup, environment or start time may say."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def owners(processes: list[Process], running: dict[int, Running], snapshot: Snap
     """By pid, the owner of each of these processes."""
     by_environment, by_start = _by_environment(processes, snapshot), _by_start(processes, running, snapshot)
     return {
-        process.pid: by_environment.get(process.pid)
+        process.pid: _by_cgroup(process, snapshot)
+        or by_environment.get(process.pid)
         or by_start.get(process.pid)
         or _by_history(process, running, snapshot)
         or _by_user(process, running, snapshot)
@@ -51,6 +52,18 @@ def is_orphan(process: Process, snapshot: Snapshot) -> bool:
 def _may_have_started(parent: Process, child: Process) -> bool:
     is_anothers_fork = child.forked and child.program != parent.program
     return child.mark == parent.mark and child.session in (parent.session, child.pid) and not is_anothers_fork
+
+
+def _by_cgroup(process: Process, snapshot: Snapshot) -> Owner | None:
+    """Slurm has put it there, as pam_slurm_adopt does with a rank that came over ssh."""
+    if not (process.cgroup and process.job and snapshot.is_a_person(process.uid)):
+        return None
+    record = snapshot.records.job(process.job)
+    if record and record.uid not in (None, process.uid):
+        return None
+    epilog = record.ended if record and not record.awaits_epilog else None
+    run = JobRun(job=process.job, during=min(process.started, epilog or NEVER))
+    return Owner(kind=owner.JOB, evidence=ENVIRONMENT, job=process.job, runs=(run,))
 
 
 # SLURM_JOB_ID

@@ -124,11 +124,11 @@ def choose_waits(grace: float | None, kill_wait: float | None) -> tuple[float, f
 
 
 def _node_settings() -> settings.Settings:
-    least_grace = slurmconf.kill_wait(slurmconf.locate())
+    site = slurmconf.site(slurmconf.locate(), "")
     try:
-        return settings_file.load(least_grace=least_grace).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
+        return settings_file.load(site=site).of_partition(os.environ.get("SLURM_JOB_PARTITION"))
     except settings.SettingsError:  # A user cannot mend the file, and it is no reason to fail their command.
-        return settings.parse(b"", least_grace=least_grace)
+        return settings.parse(b"", site=site)
 
 
 def check_seconds(name: str, value: float) -> float:

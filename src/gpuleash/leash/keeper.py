@@ -15,6 +15,7 @@ import sys
 import traceback
 from typing import NoReturn
 
+from gpuleash.kill.stop_request import CRASHES
 from gpuleash.leash import kernel
 from gpuleash.leash.account import Account, program_name
 from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started, readable, say
@@ -183,9 +184,9 @@ class Keeper:
             return process.started <= all_had or (command_had and process.key == self._command)
 
         grace_ends = min(self._deadline, proc.now() + grace)
-        return Terms(
-            grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, bool(status) and not gentle
-        )
+        failed = bool(status) and not gentle
+        crashed = failed and not CRASHES.isdisjoint({-status, status - 128})
+        return Terms(grace, grace_ends, self._orders.kill_wait, gentle, untold, had_sigterm, failed, crashed)
 
     def _attend(self, turn: Turn) -> bool:
         """While the leftovers are being ended, one more Ctrl-C cuts their grace short."""

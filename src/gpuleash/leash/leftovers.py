@@ -19,7 +19,7 @@ from gpuleash.node.history import History
 from gpuleash.scan.connections import Connections
 
 MOST_BLIND_SCANS = 1000  # In a row, before pausing between them.
-UNSEEN_SECONDS = 15.0  # After the grace, for a child that shows in no scan.
+UNSEEN_SECONDS = loop.HOPELESS_SECONDS + 5.0  # After the grace, for a child that shows in no scan.
 LINGERING_PAUSE = 1.0
 
 
@@ -30,7 +30,8 @@ class Terms(NamedTuple):
     gentle: bool = False  # A catchable signal went round, so a pause may be part of a shutdown.
     untold: Callable[[Process], bool] = lambda process: False  # Still at its work, as nothing has asked it to stop.
     had_sigterm: Callable[[Process], bool] = lambda process: False
-    crashed: bool = False  # The command failed, and not of a request to stop.
+    failed: bool = False  # The command did, and not of a request to stop.
+    crashed: bool = False  # It failed of a signal.
 
 
 class Leftovers(loop.Caller):
@@ -44,7 +45,7 @@ class Leftovers(loop.Caller):
         self._hook = Hook(name="run", time=proc.now())
         self._at_first: dict[Key, Process] = {}
         self._untold: set[Key] = set()
-        self._late_at = NEVER  # From then on, all that is left is due SIGKILL.
+        self._late_at = NEVER  # From then on, all that is left has had its SIGTERM, or is due SIGKILL.
         self._give_up_at = max(terms.grace_ends, proc.now()) + terms.kill_wait + UNSEEN_SECONDS
         self._blind_scans = 0
         self._lingers = False
@@ -86,7 +87,8 @@ class Leftovers(loop.Caller):
         return Command(
             pid=self._account.command[0],
             ended_at=terms.grace_ends - terms.grace,
-            failed=terms.crashed,
+            failed=terms.failed,
+            crashed=terms.crashed,
             left_a_holder=any(process.devices or process.unseen for process in self._at_first.values()),
             had_sigterm=frozenset(process.pid for process in processes if terms.had_sigterm(process)),
             may_have_had_request=frozenset(process.pid for process in may_have_had),

@@ -56,8 +56,8 @@ class Tree:
             except PermissionError:
                 continue
             if stat and process and not stat.dead and stat.ppid == parent and (pid, stat.start) not in self.spared:
-                exiting = bool(stat.flags & proc.PF_EXITING)
-                found.append(process.but(ppid=parent, start=stat.start, name=stat.name, exiting=exiting))
+                exiting, forked = bool(stat.flags & proc.PF_EXITING), bool(stat.flags & proc.PF_FORKNOEXEC)
+                found.append(process.but(ppid=parent, start=stat.start, name=stat.name, exiting=exiting, forked=forked))
         return found
 
 

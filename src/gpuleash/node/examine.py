@@ -40,6 +40,12 @@ def parse_environ(raw: bytes) -> dict[str, object]:
     }
 
 
+def parse_cgroup(raw: bytes) -> str:
+    """Returns `job_15` for `0::/system.slice/slurmstepd.scope/job_15/step_extern/user/task_0`, or "" outside a job."""
+    above, in_a_step, _ = raw.partition(b"/step_")
+    return decode(above.rpartition(b"/")[2]) if in_a_step else ""
+
+
 class Examiner:
     """It remembers each look, because a process that has not run since cannot have changed."""
 
@@ -150,7 +156,9 @@ class _Reading:
         return slept and earlier._complete and earlier._wants_environ == self._wants_environ
 
     def _has_run_since(self, earlier: _Reading) -> bool:
-        return bool(self.facts["cpu"] != earlier.facts["cpu"] or earlier.facts["running"] or earlier.facts["on_disk"])
+        return bool(
+            self.facts["cpu"] != earlier.facts["cpu"] or earlier.facts["running"] or earlier.facts["waits_for_work"]
+        )
 
     def _read(self, name: str) -> bytes:
         if (raw := proc.read(name, self._folder)) is None:
@@ -174,7 +182,7 @@ class _Reading:
         """What needs ptrace rights. Since `earlier`, only helper threads have run."""
         facts, threads = self.facts, self._threads()
         states = {each.state for each in threads.values()}
-        facts.update(running="R" in states, on_disk="D" in states, threads=len(threads))
+        facts.update(running="R" in states, waits_for_work=not states.isdisjoint("DI"), threads=len(threads))
         for thread in threads:
             try:
                 program = os.readlink(f"task/{thread}/exe", dir_fd=self._folder).removesuffix(" (deleted)")
@@ -186,6 +194,7 @@ class _Reading:
         facts["program"] = program
         if self._wants_environ and not self._process.mark:
             self._read_environ(thread)
+            facts["cgroup"] = parse_cgroup(proc.read("cgroup", self._folder) or b"")
             if facts["job"] in live_jobs:
                 facts["script"] = script.of(program, self._folder, thread)
                 return
@@ -242,13 +251,15 @@ class _Reading:
         except PermissionError:
             written = []
         self.facts["written"] = int(written[0]) if written else 0
-        if not self.facts["forked"]:
-            return
         sleepers = [name for name, each in threads.items() if each.state == "S" and name in self._tables]
         waits = {int(name): blocked.Wait(self._folder, name, self._tables[name]) for name in self._pace(sleepers)}
+        kinds, main = {wait.kind for wait in waits.values()}, waits.get(self._process.pid)
         self.facts.update(
             blocked_writing=frozenset(pipe for wait in waits.values() for pipe in wait.writing),
             blocked_reading=frozenset(pipe for wait in waits.values() for pipe in wait.reading),
-            waits_for_lock=any(wait.lock for wait in waits.values()),
-            main_is_blocked=self._process.pid in waits and waits[self._process.pid].is_blocked,
+            waits_for_lock=blocked.LOCK in kinds,
+            main_is_blocked=main is not None and main.kind in (blocked.READ, blocked.WRITE, blocked.LOCK),
+            sleeps=blocked.SLEEP in kinds,
+            waits_for_work=self.facts["waits_for_work"] or blocked.WORK in kinds,
+            rests=kinds.isdisjoint((blocked.WRITE, blocked.WORK, blocked.UNKNOWN)),
         )

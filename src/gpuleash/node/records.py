@@ -13,7 +13,6 @@ from gpuleash.node import proc, trust
 ROOT = "/run/gpuleash"
 VERSION = "1"
 QUIET = f"{ROOT}/quiet"  # While it exists, the Prolog of a job with no GPU has nothing to do, and starts no Python.
-SIGUSR1 = 10
 DRAFT_SECONDS = 10.0
 
 
@@ -30,21 +29,17 @@ def _time(text: str) -> float | None:
 
 
 def _step(id: int, fields: dict[str, str]) -> Step:
-    """The keys after `keep` are missing from the records of older shims."""
-    ended = _time(fields["ended"])
-    signals = [(int(n), int(at) / 1000) for n, at in (word.split(":") for word in fields.get("signals", "").split())]
-    if "signals" not in fields and fields["gentle"] != "0" and ended:  # Some request to stop, of an unknown kind.
-        signals = [(SIGUSR1, ended)]
+    signals = frozenset(int(word.partition(":")[0]) for word in fields.get("signals", "").split())
     failures = (word.split(":") for word in fields.get("failures", "").split())
     return Step(
         id=id, node=fields["node"], job=int(fields["job"]), number=int(fields["step"]), uid=int(fields["uid"]),
         stepd=(int(fields["stepd"]), int(fields["stepd_start"])), socket=fields["socket"],
-        born=int(fields["born"]) / 1000, ended=ended, keep=fields["keep"] != "0",
-        by_rank=fields.get("rank") == "1", swept=fields.get("swept") == "1",
+        born=int(fields["born"]) / 1000, ended=_time(fields["ended"]), keep=fields["keep"] != "0",
+        keep_asked=fields.get("keep_asked") == "1", by_rank=fields.get("rank") == "1",
+        swept=fields.get("swept") == "1",
         session=int(fields.get("session", 0)), gpus=fields.get("gpus"),
         partition=fields.get("partition", ""), user=fields.get("user", ""), array=fields.get("array", ""),
-        output=fields.get("output", ""), signals=tuple(signals),
-        orphans=frozenset(map(int, fields.get("orphans", "").split())),
+        output=fields.get("output", ""), signals=signals,
         failures=tuple((int(task), int(status), int(at) / 1000) for task, status, at in failures),
     )  # fmt: skip
 
@@ -54,6 +49,7 @@ def _job(job: int, node: str, fields: dict[str, str]) -> Job:
         job=job, node=node, ended=_time(fields["ended"]), keep=fields["keep"] != "0",
         began=_time(fields.get("began", "0")), uid=int(fields["uid"]) if fields.get("uid") else None,
         user=fields.get("user", ""), gpus=fields.get("gpus", ""), partition=fields.get("partition", ""),
+        sluid=fields.get("sluid", ""),
     )  # fmt: skip
 
 
@@ -215,7 +211,7 @@ def write_job(job: Job) -> None:
     core: dict[str, object] = {"space": proc.space(), **times, "keep": int(job.keep)}
     try:
         uid = "" if job.uid is None else job.uid
-        write_fields(path, **core, uid=uid, user=job.user, gpus=job.gpus, partition=job.partition)
+        write_fields(path, **core, uid=uid, user=job.user, gpus=job.gpus, partition=job.partition, sluid=job.sluid)
     except OSError as error:
         if error.errno == errno.ENOSPC:  # On tmpfs, a symlink of under 128 bytes needs no room.
             draft = f"{ROOT}/jobs/.{os.urandom(4).hex()}.new"

@@ -1,30 +1,42 @@
-"""Finding and reading gpuleash.conf. Root believes only a file that no user can write."""
+"""Finding and reading each gpuleash.conf. Root believes only a file that no user can write."""
 
 from __future__ import annotations
 
 import os
 import stat
 
+from gpuleash.model import Site
 from gpuleash.node import records, trust
-from gpuleash.settings import MOST_BYTES, PATH, Settings, SettingsError, parse
+from gpuleash.settings import MOST_BYTES, PATH, Settings, SettingsError, parse_all, sets_mode
 
 NAME = "gpuleash.conf"
 UNDER_PREFIX = f"etc/{NAME}"
 DEFAULT_PREFIX = "/usr/local"
+PACKAGES_PREFIX = "/usr"
 # The second is where a configless slurmd keeps its copy.
 SLURM_DIRECTORIES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 
 
 def candidates(prefix: str | None = None) -> list[str]:
-    """Where the settings file may be, in order: in /etc/slurm, beside slurm.conf, and under the hooks' prefix."""
+    """Where settings may be, in order: in /etc/slurm, beside slurm.conf, and under the hooks' prefix.
+
+    A package also reads what `make install` wrote, or moving to it would turn an audit into enforcing.
+    """
     slurm_conf = _slurm_conf()
+    prefix = prefix or _prefix(slurm_conf)
+    prefixes = [prefix, DEFAULT_PREFIX] if prefix == PACKAGES_PREFIX else [prefix]
     beside = os.path.join(os.path.dirname(slurm_conf), NAME)
-    return list(dict.fromkeys([PATH, beside, os.path.join(prefix or _prefix(slurm_conf), UNDER_PREFIX)]))
+    return list(dict.fromkeys([PATH, beside, *(os.path.join(each, UNDER_PREFIX) for each in prefixes)]))
 
 
 def path(prefix: str | None = None) -> str:
-    """The settings file in force, or where one would be looked for first."""
-    return PATH if exists(PATH) else next(filter(exists, candidates(prefix)), PATH)
+    """Returns the first settings file that exists, or where one would be looked for first."""
+    return next(filter(exists, candidates(prefix)), PATH)
+
+
+def path_of_mode(prefix: str | None = None, node: str = "") -> str | None:
+    """Returns the file that the node's Mode comes from, or None if it is the default. Raises SettingsError."""
+    return next((place for place in candidates(prefix) if sets_mode(_content(place), node)), None)
 
 
 def exists(place: str) -> bool:
@@ -72,9 +84,14 @@ def _prefix(slurm_conf: str) -> str:
     return hooks_prefix.find(slurm_conf) or own
 
 
-def load(place: str | None = None, node: str = "", least_grace: float = 30.0) -> Settings:
-    """A missing file gives the defaults."""
-    place = place or path()
+def load(places: list[str] | None = None, node: str = "", site: Site | None = None) -> Settings:
+    """Returns the settings of all the files, which are the defaults if there is none."""
+    return parse_all({place: _content(place) for place in places or candidates()}, node, site)
+
+
+def _content(place: str) -> bytes:
+    if not exists(place):
+        return b""
     try:
         with open(os.open(place, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             info = os.fstat(file.fileno())
@@ -91,13 +108,17 @@ def load(place: str | None = None, node: str = "", least_grace: float = 30.0) ->
         raise SettingsError(f"{place}: cannot read it: {error.strerror}") from None
     if weak:
         raise SettingsError(f"{place}: a user can write to {weak}. Fix: chown root {weak}; chmod go-w {weak}")
-    return parse(raw, place, node, least_grace)
+    return raw
 
 
-def stamp(place: str | None = None) -> str:
-    """By this the shim notices a changed settings file without parsing it."""
+def stamps(places: list[str]) -> dict[str, str]:
+    """Returns, by path, a text that changes with the file. By it the shim notices a change without parsing."""
+    return {place: _stamp(place) for place in places}
+
+
+def _stamp(place: str) -> str:
     try:
-        info = os.stat(place or path())
+        info = os.stat(place)
     except OSError:
         return "none"
     return f"{info.st_ino}.{info.st_size}.{info.st_ctime_ns}"

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from gpuleash.node import settings_file
 from gpuleash.node.records import ROOT, BadRecord, read_fields, write_fields
-from gpuleash.settings import PATH, Settings
+from gpuleash.settings import Settings
 
 ANYONE = "*"
 
 
-def write(stamp: str, chosen: Settings) -> None:
-    """`stamp` is that of the file in force, from before `chosen` was read from it."""
-    stamps = {place: settings_file.stamp(place) for place in settings_file.candidates()}
-    # Older shims know only /etc/slurm's file, and the oldest know only `mode` and `grace`.
-    wanted = {"settings": stamps[PATH], "mode": chosen.mode, "grace": str(_wait_ms(chosen))}
+def write(stamps: dict[str, str], chosen: Settings) -> None:
+    """`stamps` are those of the settings files, from before `chosen` was read from them."""
+    wanted = {}
     for number, (place, own_stamp) in enumerate(stamps.items()):
         wanted[f"file.{number}"] = f"{own_stamp} {place}"
     for partition, own in {"": chosen, **chosen.partitions}.items():
         wanted[f"in.{partition}"] = f"{own.mode} {own.reap_at} {_wait_ms(own)}"
         wanted[f"exempt.{partition}"] = _exempt_users(own)
-    if not _is_written(wanted) and settings_file.stamp() == stamp:  # Else the stamps are newer than `chosen`.
+    if not _is_written(wanted):
         write_fields(f"{ROOT}/shim", **wanted)
 
 

@@ -109,6 +109,12 @@ class Controller:
         return getattr(_Pyslurm(), request[0])(*request[1])
 
 
+def loads_the_plugin(slurm_conf: str | None, seconds: float) -> bool:
+    """srun loads the plugins as slurmstepd does, and its help lists their options. Raises ProgramError."""
+    env = {**os.environ, **({"SLURM_CONF": slurm_conf} if slurm_conf else {})}
+    return "--gpuleash" in programs.run(["srun", "--help"], seconds, env)
+
+
 def gpus_shown(shown: str, node: str) -> list[int]:
     """The indexes in `Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:3(IDX:0,2-3),gpu:t4:1(IDX:5)`.
 

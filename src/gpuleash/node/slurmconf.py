@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuleash.model import Site
+from gpuleash.model import NEVER, Site
 
 # The second is where a configless slurmd keeps its copy.
 PLACES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 MOST_INCLUDE_DEPTH = 10
+UNLIMITED = 65534  # And above. Slurm keeps its times in 16 bits.
 PAIR = re.compile(r'(\w+)\s*[-+*/]?=\s*("[^"]*"|\S*)')
 
 
@@ -63,11 +64,6 @@ def read(path: str) -> dict[str, list[str]]:
         for key, value in line.pairs.items():
             values.setdefault(key, []).append(value)
     return values
-
-
-def kill_wait(path: str | None) -> float:
-    """The seconds from Slurm's SIGTERM to its SIGKILL, or its default of 30 where the file does not say."""
-    return site(path, "").kill_wait
 
 
 def expand(names: str) -> list[str]:
@@ -172,12 +168,15 @@ def site(path: str | None, node: str) -> Site:
 
     def seconds(key: str, default: float) -> float:
         text = values.get(key, "")
-        return float(text) if text.isdecimal() and int(text) < 1 << 16 else default  # Slurm's 16 bits.
+        return float(text) if text.isdecimal() and int(text) < UNLIMITED else default
 
     return Site(
         conf=path,
         cluster=values.get("clustername") or None,
         kill_wait=seconds("killwait", Site.kill_wait),
+        unkillable_timeout=seconds("unkillablesteptimeout", Site.unkillable_timeout),
+        prolog_timeout=seconds("prologtimeout", seconds("prologepilogtimeout", NEVER)) or NEVER,
+        epilog_timeout=seconds("epilogtimeout", seconds("prologepilogtimeout", NEVER)) or NEVER,
         gres="gpu" in values.get("grestypes", "").split(","),
         minors=minors,
         several_types=several_types,

@@ -72,6 +72,11 @@ def _tcp(pids: Iterable[int]) -> dict[int, Socket]:
     return found
 
 
+def listening_on_tcp(pid: int) -> set[int]:
+    """Returns the inodes of all such sockets in the process's network namespace."""
+    return {inode for inode, each in _tcp([pid]).items() if each.listens}
+
+
 def _port(address: bytes) -> bytes:
     return address.partition(b":")[2]
 

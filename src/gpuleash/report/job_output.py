@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import signal
 import time
 from collections.abc import Iterable, Sequence
 
-from gpuleash.model import END, MARK, SPARE, Decision, Hook, Key, Signal, Snapshot, Step, Turn
+from gpuleash.model import END, MARK, NEVER, SPARE, Decision, Hook, Key, Signal, Snapshot, Step, Turn
 from gpuleash.node import proc
 from gpuleash.node.gpus import label
 from gpuleash.node.history import History
@@ -122,9 +123,8 @@ class JobOutput:
         if not self._hook.closes_step:
             return
         snapshot, leftovers = turn.snapshot, [each.leftover for each in turn.awaited]
-        left = max(1, round(max((each.grace_ends for each in leftovers), default=0) - snapshot.now))
         for group in _grouped([*self._untold.values(), *self._yet_to_be(TOLD, leftovers, snapshot)]):
-            self._say(f"{{what}} will be ended, after up to {left} s more to finish.", group, snapshot)
+            self._say(_when_they_go(group, snapshot), group, snapshot)
         self._untold = {}
         self._forewarn(self._to_go_with_the_job(turn), snapshot)
         self._has_stderr = False
@@ -169,8 +169,8 @@ class JobOutput:
         whose = f"the script of job {step.job}" if step.name == "batch" else owner_name(step.job, step.name)
         what = counted(self._yet_to_be(TOLD if enforced else WARNED, kept, snapshot), f"that {whose} left behind")
         fate = "will be ended with the job" if enforced else "would be ended with the job under Mode=enforce"
-        advice = f" {HOW_TO_FINISH}" if step.name == "batch" else ""
-        say_on_stderr(f"{what} {fate}, after up to {settings.grace_seconds:g} s to finish.{advice}")
+        advice = _advice_for_a_script(step.job, snapshot) if step.name == "batch" else ""
+        say_on_stderr(f"{what} {fate}, after up to {settings.grace_seconds:g} s to finish. {advice}".rstrip())
 
     def _may_yet_finish(self, decision: Decision, snapshot: Snapshot) -> bool:
         process, step = decision.process, decision.step
@@ -222,6 +222,19 @@ def _outputs_for(leftover: Decision, snapshot: Snapshot) -> list[Step]:
     return list(filter(None, map(snapshot.output_of, jobs)))
 
 
+def _when_they_go(group: list[Decision], snapshot: Snapshot) -> str:
+    last = max(group, key=lambda each: each.grace_ends)
+    if last.since < NEVER:
+        return f"{{what}} will be ended, after up to {max(1, round(last.grace_ends - snapshot.now))} s more to finish."
+    return f"{{what}} will be ended {last.settings.grace_seconds:g} s after another step needs a GPU, or the job ends."
+
+
+def _advice_for_a_script(job: int | None, snapshot: Snapshot) -> str:
+    """`wait` would not have helped a job that Slurm signalled, and one with no script has nowhere to put it."""
+    batch = snapshot.output_of(job)
+    return HOW_TO_FINISH if batch and batch.signals.isdisjoint({signal.SIGTERM, signal.SIGKILL}) else ""
+
+
 def _with_their_holders(leftovers: list[Decision], turn: Turn) -> list[Decision]:
     """The holders of one owner go in one line, even if their signals come in turns."""
     if not leftovers:
@@ -245,13 +258,16 @@ def _grouped(leftovers: Iterable[Decision]) -> list[list[Decision]]:
 def _line(pattern: str, group: list[Decision], snapshot: Snapshot) -> str:
     first, step = group[0], group[0].step
     what, advice = WHAT_AND_ADVICE.get(first.reason, WHAT_AND_ADVICE["job-over"])
+    if advice == HOW_TO_FINISH:
+        advice = _advice_for_a_script(first.job, snapshot)
     if first.lost_use:
         advice = WHY_IT_WAS_LOST.format(user=f"Job {first.lost_use.job}" if first.lost_use.job else "Another job")
     tasks = ", ".join(map(str, sorted({each.process.task for each in group})))
     whose = owner_name(first.job, step.name if step else None)
     what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)
     said = pattern.format(what=counted(group, what))
-    return said if advice == HOW_TO_KEEP and snapshot.site.cgroup else f"{said} {advice}"  # A cgroup keeps nothing.
+    # A cgroup keeps nothing.
+    return said if advice == HOW_TO_KEEP and snapshot.site.cgroup else f"{said} {advice}".rstrip()
 
 
 def counted(decisions: Sequence[Decision], what: str) -> str:

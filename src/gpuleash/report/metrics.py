@@ -10,14 +10,17 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuleash.model import gpu_numbers
+from gpuleash import __version__
+from gpuleash.model import Settings, gpu_numbers
 from gpuleash.node import records, trust
 
 MOST_BYTES = 1 << 20
 OPENING = "# HELP gpuleash_"
-SAMPLE = re.compile(r'^(\w+(?:\{[a-z]+="[\w-]+"\})?) (\d{1,20})\n', re.MULTILINE)
+LABEL = r'[a-z]+="[\w.+-]+"'
+SAMPLE = re.compile(rf"^(\w+(?:\{{{LABEL}(?:,{LABEL})*\}})?) (\d{{1,20}})\n", re.MULTILINE)
 OUTCOMES = ("ended", "finished", "would-end", "left")
 FAMILIES = {
+    "gpuleash_info": "Always 1. The labels give the version, Mode, Scope, and whether Slurm loads the plugin.",
     "gpuleash_leaks_total": "Times that a step, a job or a user left processes behind, by what became of them.",
     "gpuleash_leaked_processes_total": "Processes in those leaks, by what became of them.",
     "gpuleash_signals_total": "Signals sent.",
@@ -43,6 +46,12 @@ ZEROS = [
 ]
 
 
+def info(chosen: Settings, plugin_loads: bool | None) -> str:
+    """Returns the name of the gauge that says what this node runs, with its labels."""
+    plugin = {True: "yes", False: "no", None: "unknown"}[plugin_loads]
+    return f'info{{version="{__version__}",mode="{chosen.mode}",scope="{chosen.scope}",plugin="{plugin}"}}'
+
+
 def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, float]) -> None:
     """Add these events to the file. Raises OSError."""
     gpus = (f'gpuleash_reclaimed_bytes_total{{gpu="{gpu}"}}' for gpu in gpu_numbers(set(os.listdir("/dev"))))
@@ -55,6 +64,8 @@ def update(path: str, events: Sequence[Mapping[str, Any]], gauges: Mapping[str, 
         for event in events:
             for name, amount in _counts(event):
                 series[name] = series.get(name, 0) + amount
+        replaced = {f"gpuleash_{name}".partition("{")[0] for name in gauges}  # Their labels may have changed.
+        series = {name: value for name, value in series.items() if name.partition("{")[0] not in replaced}
         series.update((f"gpuleash_{name}", int(value)) for name, value in gauges.items())
         trust.replace(path, _render(series).encode())
     finally:

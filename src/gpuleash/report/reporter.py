@@ -35,7 +35,7 @@ class Reporter:
     def before_signals(self, turn: Turn) -> None:
         """A dead process has no command line, and holds no memory."""
         self._describe(turn)
-        if any(each.kind == TERM or each.leftover.sigterm_at is not None for each in turn.due):
+        if any(each.kind == TERM for each in turn.due):
             self.events.write(turn.snapshot)
 
     def _describe(self, turn: Turn) -> None:

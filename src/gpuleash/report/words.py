@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuleash.model import NEVER, Decision
+from gpuleash.model import END, NEVER, Decision
 
 ENDED, FINISHED, WOULD_END, LEFT = "ended", "finished", "would-end", "left"
 VERBS = {ENDED: "ended", FINISHED: "let finish", WOULD_END: "would end", LEFT: "could not yet end"}
@@ -42,6 +42,10 @@ def why(decision: Decision) -> str:
     if decision.claimed_by:
         return (
             f"it was in use, but its job is over, and job {decision.claimed_by} of another user has been given its GPU"
+        )
+    if decision.action == END and decision.since == NEVER:
+        return (
+            f"{REASONS[decision.reason]}, but it may be saving after a request to stop, and no step needs its GPU yet"
         )
     if decision.process.exiting and decision.pins:
         return "it is exiting, and its GPU is not free until it has gone"

@@ -34,7 +34,7 @@ class FullScan:
         self.nvml = Readings(self.history, notice)
         self.squeue = Squeue(site, notice)
         self._exemptions, self._connections, self._unrecorded = Exemptions(notice), Connections(), UnrecordedJobs()
-        self._settings_stamp = ""
+        self._settings_files, self._settings_stamps = settings_file.candidates(), dict[str, str]()
         self._listed = Listed()
         self._has_sought_gpu_order = site.minors is not None
         self._gpu_order_awaits_nvml = False
@@ -101,17 +101,17 @@ class FullScan:
         return self.nvml.first() or ([] if self.nvml.is_absent else None)
 
     def _read_settings(self) -> None:
-        known, stamp = self.quick.known, settings_file.stamp()
-        if stamp == self._settings_stamp:
+        known, stamps = self.quick.known, settings_file.stamps(self._settings_files)
+        if stamps == self._settings_stamps:
             return
         try:
-            chosen = settings_file.load(node=known.hook.node, least_grace=known.site.kill_wait)
+            chosen = settings_file.load(self._settings_files, known.hook.node, known.site)
         except settings.SettingsError as error:
             chosen = known.settings  # Whoever started this has dealt with a file that was bad from the start.
-            if self._settings_stamp or known.hook.ends:
+            if self._settings_stamps or known.hook.ends:
                 self._notice(f"{error}. Nothing is ended until this is fixed")
                 chosen = Settings(mode="off", log_file=chosen.log_file)
-        self._settings_stamp, self.quick.known = stamp, known.but(settings=chosen)
+        self._settings_stamps, self.quick.known = stamps, known.but(settings=chosen)
 
     def _find_adopters(self, snapshot: Snapshot) -> frozenset[int]:
         """In a container, jobs' orphans may go to a subreaper above slurmd, and not to PID 1."""

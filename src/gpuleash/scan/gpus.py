@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from gpuleash.model import (
     UNKNOWN_GPUS,
+    Decision,
     Process,
     Site,
     Snapshot,
@@ -105,6 +106,16 @@ def given_to_caller(snapshot: Snapshot) -> frozenset[int] | None:
     if given is None and not snapshot.site.several_types:
         return devices_of(snapshot.hook.gpus, snapshot.site)
     return given
+
+
+def is_on_the_callers_gpus(leftover: Decision, snapshot: Snapshot) -> bool:
+    """Where Slurm or the device does not say which GPU, any may be meant."""
+    wanted, pinned = given_to_caller(snapshot), set(gpu_numbers(leftover.pins))
+    if wanted is None or (wanted and not pinned) or wanted & pinned:
+        return True
+    # A job that uses GPUs without asking Slurm for them will use the same in its next step.
+    given = given_to_job(leftover.job, snapshot)
+    return leftover.job == snapshot.hook.job and given is not None and bool(pinned - given if pinned else not given)
 
 
 def devices_of(indexes: str | None, site: Site) -> frozenset[int] | None:

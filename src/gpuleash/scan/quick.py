@@ -71,12 +71,14 @@ class QuickScan:
 
         self._examiner = self._examiner or Examiner(snapshot.settings.devices)
         steps = snapshot.records.steps
-        passed_over = frozenset(() if snapshot.hook.request or everything else (steps[id].job for id in snapshot.live))
+        reads_running_jobs = snapshot.hook.request or snapshot.hook.watches_ranks or everything
+        passed_over = frozenset(() if reads_running_jobs else (steps[id].job for id in snapshot.live))
         # A daemon may hand a later job's environment to what it starts for that job.
         reads_all = everything or len({step.job for step in steps.values()} | set(snapshot.records.jobs)) > 1
-        return self._examiner.examine(
+        examined = self._examiner.examine(
             self.walk.found.values(), lambda process: reads_all or not snapshot.marked_step(process), passed_over
         )
+        return {pid: _with_its_cgroups_job(each, snapshot.records) for pid, each in examined.items()}
 
     def _one_is_slipping_away(self, examined: dict[int, Process], snapshot: Snapshot) -> bool:
         """Whether a process of what has ended began to exit during this scan. It may have left a child unseen."""
@@ -86,6 +88,16 @@ class QuickScan:
             if began_to_exit and (its_step_has_ended or snapshot.hook.closes(process)):
                 return True
         return False
+
+
+def _with_its_cgroups_job(process: Process, recorded: Records) -> Process:
+    """A cgroup is named job_N or, from Slurm 26.05, by the job's SLUID. One that names no job is no evidence."""
+    if not process.cgroup:
+        return process
+    if (number := process.cgroup.removeprefix("job_")).isdecimal():
+        return process.but(job=int(number))
+    named = (job.job for job in recorded.every_job() if job.sluid == process.cgroup)
+    return process.but(job=job) if (job := next(named, None)) else process.but(cgroup="")
 
 
 def _began_to_exit(before: Process | None, now: Process | None) -> bool:

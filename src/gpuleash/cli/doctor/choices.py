@@ -28,13 +28,13 @@ def the_file(patient: Patient) -> Findings:
     try:
         chosen = patient.load_settings()
     except settings.SettingsError as failure:
-        hidden = os.geteuid() != 0 and not os.access(patient.settings_path, os.R_OK)
+        hidden = os.geteuid() != 0 and not all(os.access(place, os.R_OK) for place in patient.settings_files)
         fix = "run doctor as root" if hidden else "correct the file as that says. Until then, the hooks end nothing"
         yield (warning if hidden else error)(str(failure), fix)
         return
     every = [chosen, *chosen.partitions.values()]
-    place = patient.settings_path
-    if not settings_file.exists(place):
+    place = settings_file.path_of_mode(str(patient.prefix), patient.node) or patient.settings_path
+    if not patient.settings_files:
         yield warning(
             "there is no settings file, so gpuleash enforces: it ends the GPU processes that jobs leave behind",
             f"to start in audit mode, which only logs, run `{patient.install_command} --mode audit`. "
@@ -44,12 +44,8 @@ def the_file(patient: Patient) -> Findings:
         yield warning("Mode=off, so gpuleash does nothing", f"set Mode=audit, warn or enforce in {place}")
     else:
         yield ok(first_settings.in_words(chosen.mode, place))
-    for other in filter(os.path.exists, settings_file.candidates(str(patient.prefix))):
-        if os.path.realpath(other) != os.path.realpath(place):
-            yield warning(
-                f"{other} is not read, because {place} comes first. None of its settings holds, not even its Mode",
-                f"move what you need to {place}, and remove {other}",
-            )
+    if patient.settings_files[1:]:
+        yield ok(f"each setting comes from the first of these that has it: {', '.join(patient.settings_files)}")
     yield from _partitions(patient, chosen)
     yield from _nodes(patient, chosen)
     if not chosen.drain:

@@ -12,14 +12,19 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
 
 BOARD = "/dev/zero"  # A job may have a /tmp and pids of its own.
 RLIMIT_LOCKS = 10
+NAME = "gpuleash-proof"  # By this, `gpuleash report` leaves its leaks out.
+UVM = "/dev/nvidia-uvm"
 
 
 def leak(board: int, device: str, doctors_byte: int, own_byte: int) -> None:
-    """Leave an idle orphan that has `device` open."""
-    os.open(device, os.O_RDONLY)
+    """Leave an idle orphan that has `device` open. With nvidia-uvm too, it passes for a dead rank's worker."""
+    for path in (device, *[UVM] * os.path.exists(UVM)):
+        os.open(path, os.O_RDONLY)
     waiting, ready = os.pipe()
     if child := os.fork():
         os.close(ready)
@@ -33,11 +38,25 @@ def leak(board: int, device: str, doctors_byte: int, own_byte: int) -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for fd in (0, 1, 2):
                 os.dup2(board, fd)
+            with open("/proc/self/comm", "w") as comm:
+                comm.write(NAME)
             fcntl.lockf(board, fcntl.LOCK_EX, 1, own_byte)
+            watch = threading.Thread(target=await_byte, args=(board, doctors_byte))
+            watch.start()
             os.close(ready)
-            fcntl.lockf(board, fcntl.LOCK_SH, 1, doctors_byte)
+            watch.join()
     finally:
         os._exit(0)
+
+
+def await_byte(board: int, byte: int) -> None:
+    """For a helper thread, which may poll. A wait for a file's lock would count as work."""
+    while True:
+        try:
+            fcntl.lockf(board, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
+            return
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.1)
 
 
 def main(device: str, doctors_byte: int, own_byte: int, stay_byte: int | None = None) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuleash import settings
 from gpuleash.cli.install import layout, runtime, shim
 from gpuleash.cli.install.site import Site
-from gpuleash.node import proc, programs, records, settings_file
+from gpuleash.node import proc, programs, records, settings_file, slurmconf
 
 SLURM_SECONDS = 5.0
 DEFAULT_KILL_WAIT = 30
@@ -108,11 +108,16 @@ class Patient(Site):
 
     @cached_property
     def settings_path(self) -> str:
-        """The file that this installation's hooks read."""
+        """The first of the files that this installation's hooks read."""
         return settings_file.path(str(self.prefix))
 
+    @cached_property
+    def settings_files(self) -> list[str]:
+        return list(filter(settings_file.exists, settings_file.candidates(str(self.prefix))))
+
     def load_settings(self) -> settings.Settings:
-        return settings_file.load(self.settings_path, node=self.node, least_grace=self.kill_wait)
+        site = slurmconf.site(self.conf, self.node)
+        return settings_file.load(settings_file.candidates(str(self.prefix)), self.node, site)
 
     @cached_property
     def settings(self) -> settings.Settings | None:

@@ -9,7 +9,7 @@ from gpuleash.cli.doctor import Findings, error, ok, tighten, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.install import elf, files, layout
 from gpuleash.cli.install.site import Plugin
-from gpuleash.node import programs, trust
+from gpuleash.node import programs, slurm, trust
 
 SRUN_SECONDS = 8.0
 
@@ -73,9 +73,8 @@ def _loadable(patient: Patient, plugin: Plugin) -> Findings:
 
 
 def _loaded_by_srun(patient: Patient, path: Path, built: str) -> Findings:
-    """srun loads the plugins as slurmstepd does, and its help lists their options."""
     try:
-        loaded = "--gpuleash" in programs.run(["srun", "--help"], SRUN_SECONDS, patient.environment)
+        loaded = slurm.loads_the_plugin(patient.conf, SRUN_SECONDS)
     except programs.ProgramError as failure:
         yield warning(
             f"{path} was built for Slurm {built}, but loading it could not be tried: {failure}",

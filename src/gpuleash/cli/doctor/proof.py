@@ -11,7 +11,7 @@ import stat
 import time
 
 from gpuleash import settings
-from gpuleash.cli.doctor import Findings, error, hooks, machine, ok, queue, runs, trial, warning
+from gpuleash.cli.doctor import Findings, decoy, error, hooks, machine, ok, queue, runs, trial, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.cli.doctor.trial import SCRIPT, SCRIPTS_LEAK, STEPS_LEAK, Trial, until
 from gpuleash.node import programs, records
@@ -104,14 +104,15 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         else:
             yield error(f"Mode={chosen.mode}, and {who} did not log {what}", fix)
 
+    why_kept = _why_a_steps_leak_stays(chosen, device)
     if (records.last_run("prolog") or 0) < submitted:
         yield error(f"gpuleash's prolog did not run for job {job.id}", runs.cure(patient, "prolog"))
     if not (marked := job.leak_from_step()):
         yield error(f"the plugin did not track a step of job {job.id}", OTHER_FINDINGS)
     elif patient.has_cgroups:
         yield ok(f"the plugin tracked a step of job {job.id}")
-    elif chosen.reap_at == "job":
-        yield ok(f"the plugin tracked a step of job {job.id}. With ReapAt=job, its leak is for the Epilog")
+    elif why_kept:
+        yield ok(f"the plugin tracked a step of job {job.id}. {why_kept}, its leak is for the Epilog")
     else:
         yield from outcome(STEPS_LEAK, "the plugin")
     if not job.lives(SCRIPTS_LEAK) or job.job.state != "RUNNING":
@@ -127,12 +128,19 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
         yield ok("with proctrack/cgroup Slurm ends such leaks itself, so this does not show gpuleash ending one")
     elif marked:  # Without a mark, root's leak is nobody's.
         yield from outcome(SCRIPTS_LEAK, "the Epilog")
-        if chosen.reap_at == "job":
+        if why_kept:
             yield from outcome(STEPS_LEAK, "the Epilog")
     should_stay = chosen.mode != "enforce" and not patient.has_cgroups
     if should_stay and not (job.lives(STEPS_LEAK) and job.lives(SCRIPTS_LEAK)):
         fix = f"see whether {log.path} has a signal for it, or a script of the site's ended it"
         yield warning(f"Mode={chosen.mode} ends nothing, yet something ended a leak of job {job.id}", fix)
+
+
+def _why_a_steps_leak_stays(chosen: settings.Settings, device: str) -> str:
+    """Returns "" if it goes with its step."""
+    if chosen.reap_at == "job":
+        return "With ReapAt=job"
+    return f"With no {decoy.UVM} to hold" if device.startswith("/dev/nvidia") and not os.path.exists(decoy.UVM) else ""
 
 
 def _await_start(job: Trial, device: str) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from gpuleash import settings
-from gpuleash.cli.doctor import RECONFIGURE, Findings, error, ok, warning
+from gpuleash.cli.doctor import RECONFIGURE, Findings, ok, warning
 from gpuleash.cli.doctor.patient import Patient
 from gpuleash.node import deadline, slurmconf
-
-UNLIMITED = 65534  # And above. It is Slurm's default for the scripts' timeouts.
 
 
 def timeouts(patient: Patient) -> Findings:
@@ -20,13 +18,10 @@ def timeouts(patient: Patient) -> Findings:
     for where, own in places.items():
         yield from _kill_wait(patient, own, where)
         yield from _script_timeouts(patient, own, where)
-    if not patient.has_cgroups:
-        for name, grace_time in _grace_times(patient.conf).items():
-            yield from _preemption(patient, chosen.of_partition(name), name, grace_time)
 
 
-def _timing(chosen: settings.Settings) -> tuple[float, float, bool]:
-    return chosen.grace_seconds, chosen.kill_wait_seconds, chosen.mode == "enforce"
+def _timing(chosen: settings.Settings) -> tuple[float, float]:
+    return chosen.grace_seconds, chosen.kill_wait_seconds
 
 
 def _kill_wait(patient: Patient, chosen: settings.Settings, where: str) -> Findings:
@@ -43,29 +38,6 @@ def _kill_wait(patient: Patient, chosen: settings.Settings, where: str) -> Findi
         yield ok(f"{grace} gives a process that outlives its step at least Slurm's KillWait={kill_wait}")
 
 
-def _grace_times(conf: str) -> dict[str, int]:
-    """Each partition's GraceTime. PartitionName=DEFAULT sets it for the lines that follow."""
-    times, default = {}, "0"
-    for pairs in (line.pairs for line in slurmconf.lines(conf)):
-        name, seconds = pairs.get("partitionname", ""), pairs.get("gracetime", default)
-        if name.upper() == "DEFAULT":
-            default = seconds
-        elif name and seconds.isdecimal():
-            times[name] = int(seconds)
-    return times
-
-
-def _preemption(patient: Patient, chosen: settings.Settings, partition: str, grace_time: int) -> Findings:
-    wanted = min(grace_time, settings.MOST_SECONDS)
-    if chosen.mode != "off" and chosen.grace_seconds < wanted:
-        yield warning(
-            f"partition {partition} has GraceTime={grace_time}, which is longer than GraceSeconds="
-            f"{chosen.grace_seconds:g}. In enforce mode, a preempted trainer that saves after its wrapper has died "
-            "gets only the shorter time",
-            f"set `PartitionName={partition} GraceSeconds={wanted}` in {patient.settings_path}",
-        )
-
-
 def _script_timeouts(patient: Patient, chosen: settings.Settings, where: str) -> Findings:
     from gpuleash.hooks import sweep  # It brings all of the hooks' code, which no other check needs.
 
@@ -73,14 +45,10 @@ def _script_timeouts(patient: Patient, chosen: settings.Settings, where: str) ->
     longest = deadline.FIRST_SECONDS + waits + sweep.SPARE_SECONDS
     own_keys = ("PrologTimeout", "EpilogTimeout")
     for key in dict.fromkeys(key if patient.value(key) else "PrologEpilogTimeout" for key in own_keys):
-        limit = patient.seconds(key, UNLIMITED)
-        fix = f"set {key}={longest + 1:.0f} or more, {RECONFIGURE}. Or lower GraceSeconds and KillWaitSeconds"
-        if limit <= waits:
-            yield (error if chosen.mode == "enforce" else warning)(
-                f"{key}={limit} is within GraceSeconds + KillWaitSeconds, {waits:g} s{where}. In enforce mode Slurm "
-                "would kill a hook that is waiting, and drain the node",
-                fix,
+        limit = patient.seconds(key, slurmconf.UNLIMITED)
+        if limit <= longest:
+            yield warning(
+                f"{key}={limit} is within the {longest:g} s that a hook may take{where}. A hook stops waiting for "
+                "leftovers in time, but Slurm would kill one that hangs on a faulty node, and drain the node",
+                f"set {key}={longest + 1:.0f} or more, {RECONFIGURE}",
             )
-        elif limit <= longest:
-            message = f"{key}={limit} is within the {longest:g} s that a hook may take{where} on a faulty node"
-            yield warning(message, fix)

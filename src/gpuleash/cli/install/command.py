@@ -5,8 +5,8 @@ and edits none of them. Files are replaced by rename, so it is safe under runnin
 upgrade of gpuleash or of Slurm.
 
 With no settings file, gpuleash enforces. --mode audit starts safely: it writes PREFIX/etc/gpuleash.conf with that
-Mode, and keeps the file's other settings. Without --mode, that file is never touched. A gpuleash.conf
-in /etc/slurm or beside slurm.conf is read instead of it.
+Mode, and keeps the file's other settings. Without --mode, that file is never touched. A Mode in
+/etc/slurm/gpuleash.conf, or in a gpuleash.conf beside slurm.conf, comes before it.
 
 The compiler is cc, or $CC. It gets $CPPFLAGS, $CFLAGS and $LDFLAGS. The .deb and the .rpm bring a built
 plugin, so they need none.
@@ -100,7 +100,7 @@ def main(args: argparse.Namespace) -> int:
     if not args.destdir:
         _warn_of_traps(prefix, manifest)
         if args.mode:
-            _warn_if_unread(prefix)
+            _warn_if_overridden(prefix)
     facts = {"hooks": prefix / layout.HOOKS, "plugstack": prefix / layout.PLUGSTACK, "slurm": manifest.slurm}
     unchanged = "" if changed else " Nothing changed."
     print(NEXT_STEPS.format(version=__version__, prefix=prefix, unchanged=unchanged, **facts))
@@ -152,10 +152,11 @@ def _warn_of_traps(prefix: Path, manifest: layout.Manifest) -> None:
         )
 
 
-def _warn_if_unread(prefix: Path) -> None:
-    written, read = prefix / layout.SETTINGS, settings_file.path(str(prefix))
-    if os.path.realpath(read) != os.path.realpath(written):
-        _warn(f"--mode has no effect, because {read} is read instead of {written}. Set Mode there, or remove that file")
+def _warn_if_overridden(prefix: Path) -> None:
+    written = prefix / layout.SETTINGS
+    with contextlib.suppress(settings.SettingsError):  # The notice of the Mode says so.
+        if (first := settings_file.path_of_mode(str(prefix))) and os.path.realpath(first) != os.path.realpath(written):
+            _warn(f"--mode has no effect, because {first} comes before {written}. Set Mode there, or take it out there")
 
 
 def _warn(message: str) -> None:

@@ -50,7 +50,11 @@ def notice(prefix: Path, root: Path, staged: bool, command: str) -> str:
     if not settings_file.exists(place):
         return NO_FILE.format(command=command)
     try:
-        chosen = settings.parse(Path(place).read_bytes(), place) if staged else settings_file.load(place)
+        if staged:
+            chosen, place = settings.parse(Path(place).read_bytes(), place), str(prefix / layout.SETTINGS)
+        else:
+            chosen = settings_file.load(settings_file.candidates(str(prefix)))
+            place = settings_file.path_of_mode(str(prefix)) or place
     except settings.SettingsError as error:
         return f"gpuleash will end nothing until this is fixed: {error}"
-    return f"{in_words(chosen.mode, prefix / layout.SETTINGS if staged else place)}."
+    return f"{in_words(chosen.mode, place)}."

@@ -81,7 +81,7 @@ sys.meta_path.insert(0, Packed())
 PACKED = {
     "clean": "__init__ model settings text hooks/__init__ hooks/clean hooks/entry hooks/table hooks/tidy kill/__init__ "
     "kill/owner node/__init__ node/accounts node/deadline node/proc node/records node/settings_file "
-    "node/shim_settings node/trust scan/__init__ scan/quick scan/walk",
+    "node/shim_settings node/trust scan/__init__ scan/gpus scan/quick scan/walk",
     "users": "node/blocked node/examine node/fds node/gpu_order node/gpus node/privilege node/script",
 }
 SWEEP = ("hooks", "kill", "node", "report", "scan")

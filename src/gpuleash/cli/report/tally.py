@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from itertools import groupby
 
+from gpuleash.cli.doctor import decoy
 from gpuleash.cli.report import fields, leaks, logs, period
 from gpuleash.cli.report.fields import Document
 from gpuleash.cli.report.leaks import Sighting
@@ -66,6 +67,8 @@ class Tally:
         kind, node = fields.typed(event["event"], str), fields.typed(event["node"], str)
         job, array = fields.optional(event.get("job"), int), fields.optional(event.get("array"), str)
         selection.learn(job, array)
+        if event.get("name") == decoy.NAME and not selection.job:  # The leaks of `doctor --prove` are no user's.
+            return
         if kind in ("leak", "followed"):
             self._add_sighting(leaks.sighting(event, node, time.timestamp()))
         if not selection.has_time(time.timestamp()):

@@ -15,7 +15,7 @@ from gpuleash import settings
 from gpuleash.cli import advice, by_hand
 from gpuleash.hooks import table
 from gpuleash.hooks.sweep import Sweep
-from gpuleash.kill import drain, owner, rule
+from gpuleash.kill import drain, loop, owner, rule
 from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Decision, Snapshot, gpu_numbers
 from gpuleash.node import deadline, gpu_memory, nvml, proc, settings_file
 from gpuleash.node.gpus import Devices
@@ -73,6 +73,7 @@ def take() -> Document:
         "mode": chosen.mode,
         "complete": not (unseen or gaps),
         "leftovers": health.count_leftover_holders(decisions),
+        "overdue": sum(_is_overdue(each, snapshot) for each in decisions),
         "nvml_problem": session.problem or None,
         "drain": drained,
         "gpus": [
@@ -87,6 +88,15 @@ def take() -> Document:
 def _may_hold(decision: Decision) -> bool:
     process = decision.process
     return bool(process.devices or process.unseen or (process.exiting and (decision.devices or decision.pins)))
+
+
+def _is_overdue(decision: Decision, snapshot: Snapshot) -> bool:
+    """Returns whether it is a leftover that pins a GPU after its grace, and after the time that its signals take."""
+    if decision.action != END or not decision.pins or snapshot.now < decision.grace_ends:
+        return False
+    if sigkill := snapshot.note(decision.process, KILL):
+        return snapshot.now > sigkill.time + decision.settings.kill_wait_seconds
+    return decision.settings.mode != "enforce" or snapshot.now > decision.grace_ends + loop.HOPELESS_SECONDS
 
 
 def _entries(decisions: list[Decision], snapshot: Snapshot) -> list[Entry]:
@@ -107,12 +117,13 @@ def _settings(node: str, notices: list[str]) -> settings.Settings:
     try:
         return settings_file.load(node=node)
     except settings.SettingsError:
-        with contextlib.suppress(OSError):
-            try:
-                os.close(os.open(settings_file.path(), os.O_RDONLY | os.O_NONBLOCK))
-            except PermissionError:
-                notices.append(f"{settings_file.path()} cannot be read, so this goes by the default settings")
-                return settings.Settings()
+        for place in filter(settings_file.exists, settings_file.candidates()):
+            with contextlib.suppress(OSError):
+                try:
+                    os.close(os.open(place, os.O_RDONLY | os.O_NONBLOCK))
+                except PermissionError:
+                    notices.append(f"{place} cannot be read, so this goes by the default settings")
+                    return settings.Settings()
         raise
 
 

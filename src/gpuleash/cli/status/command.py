@@ -32,8 +32,8 @@ EXAMPLES = """\
   sudo gpuleash status --check    for NHC
 """
 EXIT_CODES = """\
-  0  shown, with or without a leak. With --check: no leftover holds a GPU
-  1  the node could not be read in time. With --check: also if a leftover holds a GPU
+  0  shown, with or without a leak. With --check: no leftover pins a GPU after its grace
+  1  the node could not be read in time. With --check: also if a leftover pins a GPU after its grace
   2  bad arguments or a bad settings file
 """
 SECONDS = 45.0
@@ -44,7 +44,9 @@ MOST_UNSEEN_LINES = 12
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--check", action="store_true", help="print one line, and exit 1 if a leftover holds a GPU")
+    parser.add_argument(
+        "--check", action="store_true", help="print one line, and exit 1 if a leftover pins a GPU after its grace"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -64,14 +66,15 @@ def main(args: argparse.Namespace) -> int:
         print(_summary(document))
     else:
         _show(document)
-    return FAILED if args.check and document["leftovers"] else OK
+    return FAILED if args.check and document["overdue"] else OK
 
 
 def _summary(document: Document) -> str:
     if not document["leftovers"]:
         return "No leftover holds a GPU." if document["complete"] else "No leftover was seen to hold a GPU."
     on = [str(gpu["gpu"]) for gpu in document["gpus"] if any(group["verdict"] == END for group in gpu["holders"])]
-    return f"Leftovers that hold a GPU: {document['leftovers']}" + (f", on GPU {', '.join(on)}." if on else ".")
+    said = f"Leftovers that hold a GPU: {document['leftovers']}" + (f", on GPU {', '.join(on)}." if on else ".")
+    return said if document["overdue"] else f"{said} None pins one after its grace."
 
 
 def _take(question: None) -> Document | str:
@@ -164,6 +167,12 @@ def _remarks(gpu: Document, document: Document) -> Iterator[str]:
         yield f"{gpu['unexplained_mib']} MiB are in use, and no job or user was seen to hold them."
 
 
+def _file_of_mode(document: Document) -> str:
+    with contextlib.suppress(settings.SettingsError):
+        return settings_file.path_of_mode(node=document["node"]) or settings_file.path()
+    return settings_file.path()
+
+
 def _whose(group: Document) -> str:
     owner = f", {owner_name(group['job'], group['step'])}" if group["job"] else ""
     return f"of user {group['user'] or group['uid']}{owner}"
@@ -186,11 +195,11 @@ def _notes(document: Document) -> Iterator[str]:
     if leftovers:
         advice = "`gpuleash reap` ends them."
         if all(group["mode"] != "enforce" for group in leftovers):
-            mode = f"Mode={leftovers[0]['mode']} in {settings_file.path()}"
+            mode = f"Mode={leftovers[0]['mode']} in {_file_of_mode(document)}"
             advice = f"With {mode}, nothing ends them but `gpuleash reap --force`."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
-        yield f"Mode={document['mode']} in {settings_file.path()}, so nothing is ended."
+        yield f"Mode={document['mode']} in {_file_of_mode(document)}, so nothing is ended."
     if document["nvml_problem"]:
         yield f"GPU memory is unknown: {document['nvml_problem']}."
     unseen = sorted(document["unseen"], key=lambda group: not group["job"])
