@@ -26,7 +26,7 @@ def test_memory_that_is_slow_to_return_on_one_gpu_holds_up_no_signal_on_another(
 
 
 def test_a_user_is_told_ended_only_once_the_process_has_gone(boot):
-    cluster = boot(FOR_EVER)
+    cluster = boot(f"{FOR_EVER} Scope=all")
     server = act("server", "patient(); detach(); listen('socket'); ready(); asked(); until('go')")
     job = cluster.complete(server)
     until(lambda: cluster.log("signal"), "its SIGTERM")

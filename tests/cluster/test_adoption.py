@@ -215,14 +215,12 @@ def test_each_task_of_an_array_is_a_job(cluster):
     assert not cluster.pinned(3)
 
 
-def test_a_newer_job_that_was_given_its_gpu_keeps_it_until_that_job_ends(cluster):
+def test_a_newer_job_of_its_user_does_not_keep_a_rank_with_no_daemon_above_it(cluster):
     first = running(cluster, "first", options="")
     cluster.ok("hold server")
     next_second()
-    second = running(cluster, "second")
+    running(cluster, "second")
     cancel(cluster, first)
-    assert cluster.untouched("server")
-    cancel(cluster, second)
     assert not cluster.pinned()
 
 

@@ -68,6 +68,7 @@ def test_another_reason_is_neither_overwritten_nor_lifted(cluster):
 
 @pytest.mark.parametrize("options", ["--gpu none", "--mark -1"], ids=["holds no GPU", "known only by environment"])
 def test_other_survivors_are_reported_and_drain_nothing(cluster, options):
+    cluster.configure(f"{SETTINGS} Scope=all")
     get_stuck(cluster, options)
     health(cluster)
     assert cluster.log("survivor")
@@ -117,7 +118,7 @@ def test_what_a_killed_slurmstepd_left_is_its_jobs(cluster):
 
 
 def test_health_cleans_up_after_a_lost_epilog(boot):
-    cluster = boot(SETTINGS, {"Epilog": None})
+    cluster = boot(f"{SETTINGS} Scope=all", {"Epilog": None})
     cluster.complete("hold leak; hold helper --gpu none")
     assert cluster.pinned()
     assert health(cluster) == 0

@@ -132,7 +132,8 @@ def test_row_5_a_holder_of_no_job_is_reported_once_and_spared(cluster):
     assert (logged(cluster, "login")["row"], logged(cluster, "login")["action"]) == (5, "report")
 
 
-def test_what_holds_no_gpu_lives_until_its_job_ends(cluster):
+def test_under_scope_all_what_holds_no_gpu_lives_until_its_job_ends(cluster):
+    cluster.configure("GraceSeconds=2 Scope=all")
     job = cluster.allocate()
     cluster.ok(f"srun --jobid={job} sh -c 'hold helper --gpu none; hold leak'; srun --jobid={job} true")
     assert not cluster.pinned()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cluster.scenes import FOR_EVER, act, lines_of_gpuleash, step, sweep_every_way, wait_sweeps
+from cluster.scenes import FOR_EVER, act, lines_of_gpuleash, step, sweep_every_way, wait_sweeps, wait_verdict
 from lab.node import MINORS, OWN_GPU
 from lab.nvml import HABITS, steer
 from lab.waiting import until
@@ -203,5 +203,7 @@ def test_the_user_is_told_before_a_run_that_opened_its_gpu_late_is_ended(boot):
     late = "patient(); fork(); ready(); until('go'); gpu(); asked(); note('saw', open('slurm-1.out').read()); done()"
     cluster.complete(act("run", late))
     cluster.write("go", "")
+    wait_verdict(cluster, "run")
+    cluster.configure("GraceSeconds=5")
     cluster.wait_file("run.done")
     assert "gpuleash: ending 1 process that job 1 left behind" in cluster.read("run.saw")

@@ -8,12 +8,18 @@ import pytest
 
 from cluster.scenes import act, lines_of_gpuleash, step, wait_sweeps
 
+SETTINGS = "GraceSeconds=2 Scope=all"
 LEFTOVERS = {
     "holder": "hold leak",
     "daemon": "hold leak --gpu none",
     "background run": act("leak", "ready(); write()") + " &>/dev/null & await leak.pid",
 }
 FILTER = "exec > >(sleep 0.3; cat >log); echo result"
+
+
+@pytest.fixture
+def cluster(boot):
+    return boot(SETTINGS)
 
 
 def wait_lost(cluster):
@@ -53,7 +59,7 @@ def test_a_cancelled_job_is_told_too(cluster):
 
 
 def test_a_batch_job_is_told_of_what_it_lost_on_another_node(boot):
-    cluster = boot(nodes=2)
+    cluster = boot(SETTINGS, nodes=2)
     job = cluster.complete("srun -N 1 -w node2 hold leak --gpu none", options="-N 2")
     cluster.nodes[1].wait_dead(cluster.pid("leak"))
     assert len(lines_of_gpuleash(cluster.read(f"slurm-{job}.out"))) == 1
@@ -80,7 +86,7 @@ def test_a_step_that_keeps_its_holder_for_the_job_is_told_that_it_will_go(cluste
     ids=["--pty", "salloc's shell"],
 )
 def test_a_terminal(boot, launch, leftover):
-    cluster = boot(slurm={"LaunchParameters": "use_interactive_step"})
+    cluster = boot(SETTINGS, slurm={"LaunchParameters": "use_interactive_step"})
     cluster.write("shell", f"#!/bin/sh\n{LEFTOVERS[leftover]}\n", 0o755)
     screen, terminal = os.openpty()
     cluster.cleanups.callback(os.close, screen)
@@ -105,7 +111,7 @@ def test_a_terminal(boot, launch, leftover):
     ids=["script", "batch step", "srun", "salloc"],
 )
 def test_a_log_filter_draws_no_line(boot, launch):
-    cluster = boot("")
+    cluster = boot("Scope=all")
     cluster.ok(launch)
     cluster.wait_gone()
     wait_sweeps(cluster)

@@ -50,7 +50,7 @@ def test_work_that_pauses_or_waits_finishes_with_no_signal(boot, ending):
 
 
 def test_work_with_no_gpu_finishes_in_the_background_with_no_signal(boot):
-    cluster = boot("GraceSeconds=60")
+    cluster = boot("GraceSeconds=60 Scope=all")
     cluster.ok(act("store", "detach(); listen('store'); listen('7000'); ready(); idle()"), "ben")
     actors = [act(name, f"{how}; ready(); until('go'); {work}; done()") for name, (how, work) in WORK.items()]
     complete_once_seen(cluster, "\n".join([*actors, "touch go"]))

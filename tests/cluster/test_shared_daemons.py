@@ -168,6 +168,7 @@ def test_a_crashed_ranks_workers_go_although_they_hold_its_socket_to_a_live_rank
 
 @pytest.mark.parametrize("gpu", [SECOND_GPU, "none"], ids=["on its GPU", "before it opens its GPU"])
 def test_two_batch_jobs_share_a_tmux_server(cluster, gpu):
+    cluster.configure("GraceSeconds=1 Scope=all")
     first = begin(cluster, "tmux new -d hold early --attached", "early")
     second = begin(cluster, f"tmux new -d hold late --attached --gpu {gpu}", "late")
     end(cluster, first)
@@ -242,6 +243,7 @@ def test_a_client_that_calls_during_the_grace_counts(boot):
 
 
 def test_a_client_in_a_job_with_no_gpu_counts_and_the_first_job_is_told_in_the_end(cluster):
+    cluster.configure("GraceSeconds=1 Scope=all")
     first = begin(cluster, server(first="pass"), "server")
     second = cluster.submit(client(), options="")
     cluster.pid("client")
@@ -252,11 +254,11 @@ def test_a_client_in_a_job_with_no_gpu_counts_and_the_first_job_is_told_in_the_e
     assert "gpuleash: ended 1 process" in cluster.read(f"slurm-{first}.out")
 
 
-def test_the_next_job_on_a_shared_servers_gpu_starts_and_is_told(cluster):
+def test_its_own_users_next_job_on_a_shared_servers_gpu_starts_and_is_told(cluster):
     first = begin(cluster, server(), "server")
     begin(cluster, client(), "client")
     end(cluster, first)
-    job = cluster.complete("true", "ben")
+    job = cluster.complete("true")
     assert f"pid {cluster.pid('server')}" in cluster.read(f"slurm-{job}.out")
     assert cluster.untouched("server")
 

@@ -224,7 +224,7 @@ def test_an_audited_leak_stops_counting_when_it_goes_by_itself(boot):
 
 
 def test_gpu_hours_leave_out_the_jobs_own_time_and_leftovers_with_no_gpu(boot):
-    cluster = boot("GraceSeconds=1")
+    cluster = boot("GraceSeconds=1 Scope=all")
     job = cluster.submit("hold leak; hold clock --attached --gpu none --writes 4; await end")
     cluster.wait_file("clock.written")
     ending = time.time()
@@ -239,7 +239,7 @@ def test_gpu_hours_leave_out_the_jobs_own_time_and_leftovers_with_no_gpu(boot):
 
 @pytest.mark.parametrize("script", ["srun hold leak", "hold leak --gpu none"])
 def test_warn_says_once_what_enforce_would_end_and_never_that_it_did(boot, script):
-    cluster = boot("Mode=warn GraceSeconds=1")
+    cluster = boot("Mode=warn GraceSeconds=1 Scope=all")
     job = cluster.complete(script)
     cluster.run("gpuleash health", "root")
     (line,) = cluster.read(f"slurm-{job}.out").splitlines()

@@ -23,11 +23,11 @@ def busy(gpu=None):
 
 @pytest.mark.parametrize("leftover", [busy(), f"srun {MONITOR}"], ids=["no GPU", "monitor"])
 def test_the_epilog_leaves_what_pins_nothing_to_the_background_which_still_ends_it(boot, leftover):
-    cluster = boot(FOR_EVER)
+    cluster = boot(f"{FOR_EVER} Scope=all")
     job = cluster.complete(leftover)
     cluster.ok(f"srun --gres=gpu:{GPUS} true", "ben")
     assert cluster.untouched("leak")
-    cluster.configure("GraceSeconds=1")
+    cluster.configure("GraceSeconds=1 Scope=all")
     cluster.wait_dead(cluster.pid("leak"))
     wait_sweeps(cluster)
     assert [(leak["job"], leak["outcome"], leak["processes"]) for leak in cluster.log("leak")] == [(job, "ended", 1)]
@@ -43,12 +43,12 @@ def test_the_epilog_waits_for_a_pinned_gpu_and_not_for_the_rest_of_that_jobs_lef
 
 @pytest.mark.parametrize("moment", ["health", "prolog", "epilog"])
 def test_the_next_sweep_finishes_the_work_of_a_killed_background_sweep(boot, moment):
-    cluster = boot(FOR_EVER)
+    cluster = boot(f"{FOR_EVER} Scope=all")
     running = cluster.submit("touch running; await go", "ben")
     cluster.wait_file("running")
     job = cluster.complete(busy())
     kill_sweeps(cluster)
-    cluster.configure("GraceSeconds=1")
+    cluster.configure("GraceSeconds=1 Scope=all")
     if moment == "health":
         cluster.ok("gpuleash health", "root")
     elif moment == "prolog":
@@ -63,7 +63,7 @@ def test_the_next_sweep_finishes_the_work_of_a_killed_background_sweep(boot, mom
 
 @FLAGS
 def test_a_forgotten_servers_port_is_free_for_the_next_job(boot, flags):
-    cluster = boot(FOR_EVER, {"PrologFlags": flags})
+    cluster = boot(f"{FOR_EVER} Scope=all", {"PrologFlags": flags})
     cluster.submit(f"{SERVER}; await go", options="--exclusive")
     until(lambda: "Serving" in cluster.read("served"), "the server")
     following = cluster.submit(BIND, "ben", "--exclusive")
@@ -188,7 +188,7 @@ def test_a_loop_of_short_lived_monitors_does_not_hold_the_node_and_still_goes(bo
 
 
 def test_the_port_is_free_when_the_server_shares_its_job_with_a_monitor(boot):
-    cluster = boot(FOR_EVER)
+    cluster = boot(f"{FOR_EVER} Scope=all")
     cluster.complete(f"{MONITOR}; {SERVER}")
     cluster.complete(BIND, "ben")
     assert cluster.untouched("leak")

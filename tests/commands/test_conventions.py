@@ -36,7 +36,7 @@ def test_the_manual_has_every_setting(node):
     assert entries.keys() >= {*settings.KEYS, "NodeName", "PartitionName"}
     for key, choices in settings.CHOICES.items():
         assert set(entries[key].split()[0].split("|")) >= set(choices)
-    for key in settings.KEYS.keys() - {"GraceSeconds"}:  # That one follows slurm.conf.
+    for key in settings.KEYS.keys() - {"GraceSeconds", "KillWaitSeconds"}:  # Those follow slurm.conf.
         said = re.search(r"The default is (\S+)\.$", entries[key])[1]
         assert getattr(settings.parse(f"{key}={said}".encode()), settings.KEYS[key]) == getattr(
             settings.parse(b""), settings.KEYS[key]

@@ -34,6 +34,7 @@ def test_a_wedged_stranger_is_reported_and_shields_nobody(cluster):
 
 @pytest.mark.parametrize("gpu", ["none", "1"], ids=["its maps hang", "its command line hangs"])
 def test_a_wedged_leftover_is_ended_with_the_rest(cluster, gpu):
+    cluster.configure("GraceSeconds=2 Scope=all")
     job = cluster.submit(f"hold wedged --gpu {gpu}; hold leak; await go")
     wedge(cluster, "wedged")
     cluster.write("go", "")

@@ -30,7 +30,7 @@ def test_a_user_who_runs_the_hook_as_slurmd_would_changes_nothing(cluster):
 
 
 def test_a_file_named_like_a_gpu_is_no_gpu_and_drains_nothing(boot):
-    cluster = boot("GraceSeconds=1 KillWaitSeconds=1", prepare=lambda node: node.ok("stall-fs", "root"))
+    cluster = boot("GraceSeconds=1 KillWaitSeconds=1 Scope=all", prepare=lambda node: node.ok("stall-fs", "root"))
     cluster.complete("mkdir dev; touch dev/nvidia0; hold stuck --stuck --gpu none 7<dev/nvidia0")
     assert [event["gpus"] for event in cluster.log("survivor")] == [[]]
 

@@ -22,6 +22,10 @@ def waiter(pid=101, **facts):
     return fork(pid, waits_for_lock=True, **facts)
 
 
+def reader(pid=101, **facts):
+    return fork(pid, blocked_reading=PIPE, **facts)
+
+
 def worked(each):
     return {"history": noted(WORKED, each)}
 
@@ -62,7 +66,8 @@ TABLE = {
     "those that wait for the lock behind a writer": (
         [WRITER, waiter(), waiter(102)], {}, {100: SOON, 101: SOON, 102: SOON},
     ),
-    "one that waits for a lock, with no full pipe": ([waiter()], {}, {101: ONCE_IDLE}),
+    "one that waits for a lock, with no full pipe": ([waiter()], {}, {}),
+    "one with a thread in a timed sleep": ([WRITER.but(threads=2, sleeps=True)], {}, {}),
     "a pool that waits for tasks": ([fork(blocked_reading=PIPE), waiter(102)], {}, {101: ONCE_IDLE, 102: ONCE_IDLE}),
     "one that another process can give tasks": ([fork(blocked_reading=PIPE), helper(102, writes=PIPE)], {}, {}),
     "one that reads input which is not its queue": ([fork(reads=BOTH, blocked_reading=OTHER)], {}, {}),
@@ -73,12 +78,12 @@ TABLE = {
     ),
     "a lock's waiter that has no queue": ([waiter(writes=OTHER)], {}, {}),
     "a reader with no queue keeps a writer going": ([WRITER, waiter(writes=OTHER, blocked_reading=PIPE)], {}, {}),
-    "one that leads a session": ([waiter(session=101)], {}, {}),
-    "one with a CUDA context": ([waiter(has_context=True)], {}, {}),
-    "one that NVML lists": ([waiter()], nvml({101: [0]}), {}),
-    "one with a connection": ([waiter(sockets=SOCKET)], CALLS_OUT, {}),
+    "one that leads a session": ([reader(session=101)], {}, {}),
+    "one with a CUDA context": ([reader(has_context=True)], {}, {}),
+    "one that NVML lists": ([reader()], nvml({101: [0]}), {}),
+    "one with a connection": ([reader(sockets=SOCKET)], CALLS_OUT, {}),
     "two with their rank's connection": (
-        [waiter(sockets=SOCKET), waiter(102, sockets=SOCKET)], CALLS_OUT, {101: ONCE_IDLE, 102: ONCE_IDLE},
+        [reader(sockets=SOCKET), waiter(102, sockets=SOCKET)], CALLS_OUT, {101: ONCE_IDLE, 102: ONCE_IDLE},
     ),
 
     # Relatives

@@ -43,7 +43,11 @@ TABLE = {
         [STUCK_WORKER, *LIVE],
         {"settings": {"reap_at": "rank", "exempt_users": ("a",)}, "exempt_as": {ANA: {"a": True}}}, "spare exempt",
     ),
-    "one that another hook finds": ([STUCK_WORKER, *LIVE], BY_RANK | HEALTH, STAYS),
+    "one that the timer finds": ([STUCK_WORKER, *LIVE], BY_RANK | HEALTH, ENDS),
+    "one that another hook finds": ([STUCK_WORKER, *LIVE], BY_RANK | {"hook": table.BEFORE_STEP}, STAYS),
+    "one of a step that asked to keep what it starts": (
+        [STUCK_WORKER, step(ended=None, keep_asked=True), stepd()], BY_RANK | HEALTH, STAYS,
+    ),
     "one that is not stuck": ([process(**WORKER), *LIVE], BY_RANK, STAYS),
     "one that was, until it had SIGTERM": (
         [process(**WORKER), *LIVE], BY_RANK | {"history": noted(SEEN, process())}, ENDS,

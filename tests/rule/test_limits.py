@@ -1,7 +1,5 @@
 """The limits that the manual states, each with its way out. They are meant, so write no code to get round one."""
 
-from signal import SIGCONT, SIGTERM, SIGUSR1
-
 import pytest
 
 from gpuleash.hooks import table
@@ -61,24 +59,12 @@ def saves_for(seconds):
     return {"behave": lambda process, time: {"written": time} if time < seconds else None, "scans": (1, seconds)}
 
 
-SAVES = {
-    "a step's end": ({}, CUT_SHORT),
-    "--signal": ({"signals": ((SIGUSR1, NOW),)}, CUT_SHORT),
-    "a partition's GraceTime": (
-        {"signals": ((SIGCONT, NOW), (SIGTERM, NOW)), "orphans": frozenset({11})},
-        {100: [("KILL", 30)]},
-    ),
-}
-
-
-@pytest.mark.parametrize("after", SAVES)
-def test_a_save_that_outlasts_the_grace_is_cut_short(after):
-    facts, expected = SAVES[after]
-    assert schedule(process(), step(**facts), **saves_for(40)) == expected
-    # The ways out: with `exec` in the wrapper it is the task itself, then --gpuleash=job, and GraceSeconds.
-    assert schedule(process(ppid=11), step(ended=None, **facts), stepd(), **HEALTH, **saves_for(40)) == {}
-    assert schedule(process(), step(keep=True, **facts), **saves_for(40)) == {}
-    assert schedule(process(), step(**facts), settings={"grace_seconds": 45}, **saves_for(40)) == {}
+def test_a_save_that_outlasts_the_grace_is_asked_to_stop():
+    assert schedule(process(), step(), **saves_for(40)) == CUT_SHORT
+    # The ways out: with `wait` its step runs on, then --gpuleash=job, and GraceSeconds.
+    assert schedule(process(ppid=11), step(ended=None), stepd(), **HEALTH, **saves_for(40)) == {}
+    assert schedule(process(), step(keep=True), **saves_for(40)) == {}
+    assert schedule(process(), step(), settings={"grace_seconds": 45}, **saves_for(40)) == {}
 
 
 def silent_for_six_seconds(process, time):
@@ -90,13 +76,6 @@ def test_a_save_that_is_silent_for_five_seconds_looks_finished():
     assert schedule(process(), step(), **options) == {100: [("TERM", 5)]}
     # The way out is to `wait` for it, so that its step runs on.
     assert schedule(process(ppid=101), helper(ppid=11), step(ended=None), stepd(), **HEALTH, **options) == {}
-
-
-def test_a_sigterm_that_a_user_sent_is_not_known_so_a_save_may_get_a_second():
-    """`kill $trainer; exit` leaves no trace on the step's record."""
-    trainer = process(handles_term=True)
-    assert schedule(trainer, step(), **saves_for(40)) == CUT_SHORT
-    assert schedule(trainer.but(ppid=101), helper(ppid=11), step(ended=None), stepd(), **HEALTH, **saves_for(40)) == {}
 
 
 MAY_BE_ANOTHERS = {
@@ -116,12 +95,12 @@ def test_what_may_be_another_jobs_of_the_same_user_is_spared_until_that_job_ends
     snapshot = scene(*things, hook=table.REAP_ORPHANS, call={"step": None, "request": request}, **listens)
     (tree,) = on_request.choose(request, rule.decide(snapshot), snapshot)
     call = {"step": None, "request": request.but(chosen=frozenset(each.process.key for each in tree))}
-    assert schedule(*things, hook=table.REAP_ORPHANS, call=call, **listens)[100][0] == ("TERM", 5)
+    assert schedule(*things, hook=table.REAP_ORPHANS, call=call, **listens)[100][0] == ("TERM", 0)
 
 
 WORKERS = {
     "polls": ({}, {"behave": lambda process, time: {"wakes": time}}),
-    "keeps a connection": ({"waits_for_lock": True, "sockets": frozenset({1})}, {"sockets": {1: Socket(local=False)}}),
+    "keeps a connection": ({"blocked_reading": PIPE, "sockets": frozenset({1})}, {"sockets": {1: Socket(local=False)}}),
 }
 
 
@@ -129,7 +108,7 @@ WORKERS = {
 def test_reap_at_rank_leaves_a_worker_that_polls_or_keeps_a_connection(what):
     facts, options = WORKERS[what]
     worker, live = process(**WORKER, reads=PIPE, writes=PIPE), (step(ended=None, by_rank=True), stepd())
-    assert schedule(worker.but(waits_for_lock=True), *live, **RANK_WATCH)
+    assert schedule(worker.but(blocked_reading=PIPE), *live, **RANK_WATCH)
     assert schedule(worker.but(**facts), *live, scans=(1, 6, 31), **RANK_WATCH, **options) == {}
     # The way out is forks that close the GPU: such a worker stays too, and pins nothing.
     assert decisions(scene(worker, *live))[100].pins

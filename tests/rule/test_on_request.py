@@ -201,12 +201,12 @@ def test_a_named_supervisor_goes_no_later_than_its_worker():
     """Or it would respawn it."""
     things = helper(), process(ppid=101)
     sent = schedule(*JOBS, *things, dies_of_term={100, 101}, **asking(chosen(named(101), *things)))
-    assert list(sent.items()) == [(101, [("TERM", 5)]), (100, [("TERM", 5)])]
+    assert list(sent.items()) == [(101, [("TERM", 0)]), (100, [("TERM", 0)])]
 
 
-def test_an_orphan_that_is_working_has_a_grace_from_the_request():
+def test_an_orphan_that_is_working_gets_sigterm_at_once_and_then_its_grace():
     sent = schedule(*JOBS, process(waits_for_work=True), **asking(chosen(IN_JOB, process())))
-    assert sent == {100: [("TERM", 30), ("KILL", 31)]}
+    assert sent == {100: [("TERM", 0), ("KILL", 30)]}
 
 
 def test_root_ends_a_dead_end_with_threads_as_soon_as_it_is_shown_to_be_one():

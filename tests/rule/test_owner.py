@@ -4,7 +4,7 @@ import pytest
 
 from gpuleash.hooks import table
 from gpuleash.kill import owner
-from gpuleash.model import DESCENT, LONG_AGO, MARK, SEEN, TERM, Command, Job, Running, Settings
+from gpuleash.model import DESCENT, LONG_AGO, MARK, NEVER, SEEN, TERM, Command, Job, Running, Settings
 from lab.scene import (
     ALL_GPUS,
     ANA,
@@ -273,6 +273,15 @@ TABLE = {
     # Under `gpuleash run`
     "all that the command left": ([helper(100, of=0)], run(NOW), "end command-over"),
     "the same in a running step": ([process(ppid=11), *LIVE], run(NOW), "end command-over"),
+
+    "one that cannot be read, and that NVML lists": (
+        [helper(100, unseen="denied"), *OVER], EPILOG | nvml({100: [0]}) | {"settings": {"scope": "gpu"}},
+        "end job-over",
+    ),
+    "one that NVML does not list": (
+        [helper(100, unseen="denied"), *OVER], EPILOG | nvml(unexplained=[0]) | {"settings": {"scope": "gpu"}},
+        "cannot-see unreadable",
+    ),
 }  # fmt: skip
 
 
@@ -290,8 +299,8 @@ def seen_at(time):
 GRACES = {
     "at its step's end": ([process(), step(ended=90.0)], {}, 90),
     "even if it was first seen later": ([process(), step(ended=90.0)], seen_at(95.0), 90),
-    "at the hook, if the step's end is not on record": ([process(), step(ended=None)], {"now": NOW + 3}, NOW),
-    "or when it was first seen": ([process(), step(ended=None)], seen_at(95.0), 95),
+    "not while its job runs, if its slurmstepd died": ([process(), step(ended=None)], seen_at(95.0), NEVER),
+    "but when the job ends": ([process(), step(ended=None), job(ended=98.0)], EPILOG | seen_at(95.0), 98),
     "at its own task's failure": ([process(), *FAILED_TASK], CRASH, 90),
     "at the hook, if that is not on record": ([process(), *LIVE], CRASH, NOW),
     "at its job's end": ([process(), step(ended=60.0), job(ended=90.0)], EPILOG, 90),
@@ -339,8 +348,8 @@ DETAILS = {
     ),
     "or else the step's": ([process(), step(partition="slow")], WITH_SLOW, {"settings": SLOW}),
     "a supervisor has its workers' GPUs": (
-        [helper(100), process(101, ppid=100), process(102, ppid=100, devices=GPU1), step()], nvml({102: [1]}),
-        {"devices": GPU0 | GPU1, "pins": GPU1, "kind": owner.STEP},
+        [helper(100), process(101, ppid=100), process(102, ppid=100, devices=GPU1), step()], nvml({101: [0], 102: [1]}),
+        {"devices": GPU0 | GPU1, "pins": GPU0 | GPU1, "kind": owner.STEP},
     ),
     "a leftover that is exiting has those that it had": (
         [helper(100, exiting=True), step()], {"history": noted(SEEN, process(), devices=GPU1)},

@@ -1,34 +1,42 @@
-"""Has a leftover had a request to stop already? A SIGTERM counts only where it is known to have arrived."""
+"""How did a leftover's owner end: after a request to stop, in a crash, or neither? And when does its grace begin?"""
 
 from signal import SIGCONT, SIGHUP, SIGKILL, SIGRTMIN, SIGSEGV, SIGTERM, SIGUSR1, SIGWINCH
 
 import pytest
 
-from gpuleash.model import Command
+from gpuleash.hooks import table
+from gpuleash.model import GRACE_BEGAN, NEVER, SEEN, Command
 from lab.scene import (
+    BATCH,
     CRASH,
     EPILOG,
+    HEALTH,
     KILLED,
     NOW,
     RANK_WATCH,
     STUCK,
     WORKER,
+    answer,
     decisions,
     helper,
     job,
+    noted,
     process,
     scene,
     step,
     stepd,
 )
 
-KNOWN, MAYBE, NONE, MISSED = (99, False, False), (None, True, False), (None, False, False), (None, False, True)
-CANCELLED = step(signals=((SIGCONT, 98.0), (SIGTERM, 99.0)), orphans=frozenset({11, 50}))
-DAEMON = process(session=100)
+NEITHER, REQUEST, CRASHED, MISSED = (
+    {},
+    {"may_have_had_request": True},
+    {"owner_crashed": True},
+    {"missed_request": True},
+)
 
 
-def sent(number, time=99.0, **facts):
-    return step(signals=((number, time),), **facts)
+def sent(*numbers, **facts):
+    return step(signals=frozenset(numbers), **facts)
 
 
 def died(status, task=0, **facts):
@@ -40,71 +48,90 @@ def run(**pids):
     return {"command": Command(**{"pid": 50, "ended_at": 99.0} | facts)}
 
 
-# For pid 100: when it had a SIGTERM, whether it may have had a request, and whether it missed one.
-TABLE = {
-    "a step that ended by itself": ([process(), step()], {}, NONE),
-    "no step": ([process(of=0, job=1), job(ended=NOW)], EPILOG, NONE),
+# What is known of pid 100's owner.
+ENDS = {
+    "a step that ended by itself": ([process(), step()], {}, NEITHER),
+    "no step": ([process(of=0, job=1), job(ended=NOW)], EPILOG, NEITHER),
 
-    "a cancelled step": ([process(), CANCELLED], {}, KNOWN),
-    "one born as it was cancelled": ([process(started=99), CANCELLED], {}, KNOWN),
-    "one born since": ([process(started=99.5), CANCELLED], {}, NONE),
-    "one that was an orphan by then": ([process(), CANCELLED.but(orphans=frozenset({11, 100}))], {}, NONE),
-    "the child of one": ([process(ppid=50), helper(50), CANCELLED], {}, NONE),
-    "one that linuxproc cannot see": ([process(name="a b"), CANCELLED], {}, NONE),
-    "the child of such a one": ([process(ppid=101), helper(name="tmux: server"), CANCELLED], {}, NONE),
-    "with no list of the orphans": ([process(), CANCELLED.but(orphans=frozenset({50}))], {}, MAYBE),
-    "with a list from an earlier SIGCONT": (
-        [process(), CANCELLED.but(signals=((SIGCONT, 97.0), (SIGTERM, 99.0)))], {}, MAYBE,
-    ),
-    "scancel --signal=TERM, which sends no SIGCONT": ([process(), sent(SIGTERM, orphans=frozenset({11}))], {}, MAYBE),
+    "a cancelled step": ([process(), sent(SIGCONT, SIGTERM)], {}, REQUEST),
+    "a daemon, which Slurm's signal may have missed": ([process(session=100), sent(SIGTERM)], {}, REQUEST),
+    "one born since": ([process(started=NOW), sent(SIGTERM)], {}, REQUEST),
+    "sbatch --signal=USR1": ([process(), sent(SIGUSR1)], {}, REQUEST),
+    "a real-time signal": ([process(), sent(SIGRTMIN + 1)], {}, REQUEST),
+    "a signal that asks nothing": ([process(), sent(SIGWINCH, SIGCONT)], {}, NEITHER),
+    "a step that is still being cancelled": ([process(), sent(SIGTERM, ended=None), stepd()], CRASH, REQUEST),
+    "a step whose slurmstepd died": ([process(), step(ended=None), job(ended=NOW)], EPILOG, REQUEST),
 
-    "sbatch --signal=USR1": ([process(), sent(SIGUSR1)], {}, MAYBE),
-    "a real-time signal": ([process(), sent(SIGRTMIN + 1)], {}, MAYBE),
-    "a signal that asks nothing": ([process(), sent(SIGWINCH)], {}, NONE),
-    "one from a whole grace before": ([process(), sent(SIGUSR1, 69.5)], {}, NONE),
-    "one from within it": ([process(), sent(SIGUSR1, 70.0)], {}, MAYBE),
-    "one within a second, with no grace": ([process(), sent(SIGUSR1, 99.0)], {"settings": {"grace_seconds": 0}}, MAYBE),
-    "one from before that second": ([process(), sent(SIGUSR1, 98.5)], {"settings": {"grace_seconds": 0}}, NONE),
-    "a fork": ([process(forked=True), sent(SIGUSR1)], {}, NONE),
-    "a daemon": ([DAEMON, sent(SIGUSR1)], {}, NONE),
-    "one that handles SIGTERM": ([DAEMON.but(handles_term=True), sent(SIGUSR1)], {}, MAYBE),
-    "or may": ([DAEMON.but(handles_term=None), sent(SIGUSR1)], {}, MAYBE),
-    "one that handles it, when none was sent": ([process(handles_term=True), step()], {}, NONE),
-    "where the step's session is not known": ([DAEMON, sent(SIGUSR1, session=0)], {}, MAYBE),
+    "its task died of SIGTERM": ([process(), died(SIGTERM)], {}, REQUEST),
+    "or of SIGQUIT, with a core": ([process(), died(0x83)], {}, REQUEST),
+    "or exited as a shell does after one": ([process(), died((128 + SIGTERM) << 8)], {}, REQUEST),
+    "or after SIGHUP": ([process(), died((128 + SIGHUP) << 8)], {}, REQUEST),
+    "another task died of SIGTERM": ([process(), died(SIGTERM, task=1)], {}, REQUEST),
+    "its task died of SIGTERM in a running step": ([process(), died(SIGTERM, ended=None), stepd()], CRASH, REQUEST),
 
-    "its task died of SIGTERM": ([process(), died(SIGTERM)], {}, MAYBE),
-    "or of SIGQUIT, with a core": ([process(), died(0x83)], {}, MAYBE),
-    "or exited as a shell does after one": ([process(), died((128 + SIGTERM) << 8)], {}, MAYBE),
-    "or after SIGHUP": ([process(), died((128 + SIGHUP) << 8)], {}, MAYBE),
-    "or after SIGKILL": ([process(), died((128 + SIGKILL) << 8)], {}, NONE),
-    "its task died of SIGSEGV": ([process(), died(SIGSEGV)], {}, NONE),
-    "its task exited 15": ([process(), died(15 << 8)], {}, NONE),
-    "another task died of SIGTERM": ([process(), died(SIGTERM, task=1)], {}, NONE),
-    "its task did, long before the job's end": ([process(), died(SIGTERM, ended=60.0), job(ended=NOW)], EPILOG, NONE),
-    "or within a grace of it": ([process(), died(SIGTERM, ended=70.0), job(ended=NOW)], EPILOG, MAYBE),
+    "its task died of SIGSEGV": ([process(), died(SIGSEGV)], {}, CRASHED),
+    "in a running step": ([process(), died(SIGSEGV, ended=None), stepd()], CRASH, CRASHED),
+    "it exited as a shell does after SIGKILL": ([process(), died((128 + SIGKILL) << 8)], {}, CRASHED),
+    "it exited 15": ([process(), died(15 << 8)], {}, NEITHER),
+    "it exited as `timeout` does": ([process(), died(124 << 8)], {}, NEITHER),
+    "it exited 255": ([process(), died(255 << 8)], {}, NEITHER),
+    "another task died of SIGSEGV": ([process(), died(SIGSEGV, task=1)], {}, NEITHER),
+    "Slurm's SIGKILL after its SIGTERM": ([process(), died(SIGKILL, signals=frozenset({SIGTERM}))], {}, REQUEST),
+    "the batch script was killed": ([process(), died(SIGKILL, number=BATCH), job(ended=NOW)], EPILOG, CRASHED),
+    "a step that its job outlived was": ([process(), died(SIGKILL, keep=True), job(ended=NOW)], EPILOG, NEITHER),
 
-    "its task died of SIGTERM in a running step": ([process(), died(SIGTERM, ended=None), stepd()], CRASH, MAYBE),
-    "or of SIGSEGV": ([process(), died(SIGSEGV, ended=None), stepd()], CRASH, NONE),
-    "a step that is still being cancelled": ([process(), CANCELLED.but(ended=None), stepd()], CRASH, MAYBE),
     "a dead rank's worker in a step that was warned": (
         [process(**WORKER | STUCK, handles_term=True), sent(SIGUSR1, ended=None, by_rank=True), stepd()],
-        RANK_WATCH, NONE,
+        RANK_WATCH, NEITHER,
     ),
     "a task that Slurm's SIGKILL missed": ([process(ppid=11, name="a b"), step(ended=None), stepd()], KILLED, MISSED),
 
-    "under run, with no request": ([process()], run(), NONE),
-    "one that had its SIGTERM": ([process()], run(had_sigterm=[100]), KNOWN),
-    "one that may have had a request": ([process()], run(may_have_had_request=[100]), MAYBE),
+    "under run, with no request": ([process()], run(), NEITHER),
+    "after a crash": ([process()], run(crashed=True), CRASHED),
+    "one that had its SIGTERM": ([process()], run(had_sigterm=[100]), {"sigterm_at": 99}),
+    "one that may have had a request": ([process()], run(may_have_had_request=[100]), REQUEST),
     "a holder that missed one": ([process()], run(missed_request=[100], left_a_holder=True), MISSED),
-    "a filter for its output that did": ([helper(100)], run(missed_request=[100], left_a_holder=True), NONE),
+    "a filter for its output that did": ([helper(100)], run(missed_request=[100], left_a_holder=True), NEITHER),
     "the command itself": ([helper(100)], run(missed_request=[100], left_a_holder=True, pid=100), MISSED),
     "anything, where there is no holder": ([helper(100)], run(missed_request=[100]), MISSED),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", TABLE)
-def test_requests(name):
-    things, options, expected = TABLE[name]
+@pytest.mark.parametrize("name", ENDS)
+def test_how_its_owner_ended(name):
+    things, options, expected = ENDS[name]
     found = decisions(scene(*things, **options))[100]
     assert found.action == "end"
-    assert (found.sigterm_at, found.may_have_had_request, found.missed_request) == expected
+    facts = ("sigterm_at", "may_have_had_request", "missed_request", "owner_crashed")
+    assert {fact: getattr(found, fact) for fact in facts if getattr(found, fact)} == expected
+
+
+WARNED = sent(SIGUSR1, ended=60.0), job(gpus="0,1")
+
+
+def next_step(gpus):
+    return [step(2, ended=None, gpus=gpus), stepd(2)], {"hook": table.BEFORE_STEP, "call": {"step": 2}}
+
+
+# When the grace begins for pid 100, which is on GPU 0, and whose step ended at 60 after a warning.
+GRACES = {
+    "not at its step's end": ([], {}, NEVER),
+    "nor at the timer's run": ([], HEALTH | {"answers": {1: answer("RUNNING")}}, NEVER),
+    "nor when a step wants another GPU": (*next_step("1"), NEVER),
+    "when a step wants its GPU": (*next_step("0"), NOW),
+    "and not again for the step after": (
+        next_step("0")[0], next_step("0")[1] | {"history": noted(GRACE_BEGAN, process(), 70.0)}, 70,
+    ),
+    "when its job ends": ([job(ended=90.0)], EPILOG, 90),
+    "at its step's end, if the job is being cancelled": ([], {"answers": {1: answer("COMPLETING")}}, 60),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GRACES)
+def test_a_save_after_a_warning_has_as_long_as_nobody_needs_its_gpu(name):
+    things, options, expected = GRACES[name]
+    seen = noted(SEEN, process(), 60.0)
+    found = decisions(scene(process(), *WARNED, *things, **options | {"history": seen | options.get("history", {})}))[
+        100
+    ]
+    assert (found.action, found.since) == ("end", expected)

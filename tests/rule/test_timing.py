@@ -4,7 +4,7 @@ import pytest
 
 from gpuleash.kill import rule
 from gpuleash.kill.timing import Timing
-from gpuleash.model import KILL, TERM, TERM_ABOVE, WORKED, Command, GpuMemory, Settings, Socket
+from gpuleash.model import KILL, TERM, TERM_ABOVE, WORKED, Command, Settings, Socket
 from gpuleash.node.history import History
 from lab.scene import (
     ANA,
@@ -27,12 +27,14 @@ from lab.scene import (
     stepd,
 )
 
-CRASHED, CANCELLED = step(failures=((0, 9, NOW),)), step(signals=((18, NOW), (15, NOW)), orphans=frozenset({11}))
+CRASHED, CANCELLED = step(failures=((0, 9, NOW),)), step(signals=frozenset({18, 15}))
 JOB_OVER = step(keep=True), job(ended=NOW)
 BOTH_ENDS = {"reads": PIPE, "writes": PIPE}
 WITH_SOCKET = {"sockets": frozenset({1})}
 LISTENS, CALLED_OUT = {"sockets": {1: Socket(listens=True)}}, {"sockets": {1: Socket(outbound=True, local=False)}}
 AT_THE_END, AT_ONCE = [("TERM", 30), ("KILL", 31)], [("TERM", 0), ("KILL", 1)]
+WITH_TIME_TO_SAVE = [("TERM", 30), ("KILL", 40)]
+TRAINER = process(handles_term=True)
 BENS = job(2, uid=BEN, began=NOW, gpus="0")
 ASKED_ABOUT_ANA = {"jobs_of": {ANA: frozenset()}, "jobs_asked_at": NOW}
 
@@ -98,13 +100,30 @@ TABLE = {
         [helper(100, **WITH_SOCKET), *JOB_OVER], EPILOG | LISTENS | {"behave": writes()}, AT_THE_END,
     ),
     "a server that pins memory": ([process(**WITH_SOCKET), step()], LISTENS | {"behave": polls}, AT_THE_END),
-    "one that NVML shows to pin none": (
-        [process(**WITH_SOCKET), step()], LISTENS | {"behave": polls, "memory": GpuMemory()}, term_at(3),
+    "one that has a GPU open, whatever NVML shows": (
+        [process(**WITH_SOCKET), *JOB_OVER], EPILOG | LISTENS | {"behave": polls} | nvml(), AT_THE_END,
     ),
-    "one that acts on Slurm's SIGTERM": ([process(), CANCELLED], {"behave": writes()}, [("KILL", 30)]),
-    "a rank in a session of its own": ([process(session=100), CANCELLED], {}, [("KILL", 30)]),
-    "one that may have had it": ([process(), CANCELLED.but(orphans=frozenset())], {}, AT_THE_END),
-    "a daemon that Slurm's SIGTERM missed": ([process(), CANCELLED.but(orphans=frozenset({11, 100}))], {}, term_at(5)),
+    "one that acts on Slurm's SIGTERM": (
+        [process(), CANCELLED, job(ended=NOW)], EPILOG | {"behave": writes()}, AT_THE_END,
+    ),
+    "an idle one that may have had it": ([process(), CANCELLED, job(ended=NOW)], EPILOG, AT_THE_END),
+    "one with a handler that may have had it": ([TRAINER, CANCELLED, job(ended=NOW)], EPILOG, WITH_TIME_TO_SAVE),
+    "a trainer whose launcher crashed": ([TRAINER, CRASHED], {"behave": writes()}, term_at(0)),
+    "not one with no handler": ([process(), CRASHED], {"behave": writes()}, AT_THE_END),
+    "nor a fork, which only inherited one": (
+        [TRAINER.but(forked=True), CRASHED], {"behave": writes()}, WITH_TIME_TO_SAVE,
+    ),
+    "nor one whose launcher exited": ([TRAINER, step()], {"behave": writes()}, WITH_TIME_TO_SAVE),
+    "a trainer whose command crashed": (
+        [TRAINER.but(mark=0)], {"command": Command(pid=50, ended_at=NOW, crashed=True), "behave": writes()}, term_at(0),
+    ),
+    "a handler with a grace shorter than ten seconds": (
+        [TRAINER, step()], {"behave": writes(), "settings": {"grace_seconds": 4}}, [("TERM", 4), ("KILL", 8)],
+    ),
+    "a handler that is born after the grace": (
+        [TRAINER.but(start=process(started=NOW + 30.5).start), process(101), *JOB_OVER], EPILOG | {"behave": writes()},
+        [("TERM", 30.5), ("KILL", 40.5)],
+    ),
     "an old leak": ([process(), step(keep=True), job(ended=NOW - 60, began=1.0)], EPILOG, [("TERM", 0), ("KILL", 1)]),
     "a log filter, after the holders": (
         [helper(100), process(101), *JOB_OVER], EPILOG | {"dies_of_term": {101}}, term_at(8),
@@ -128,7 +147,7 @@ TABLE = {
         [process(ppid=101), helper(handles_term=None), step()], {}, AT_THE_END,
     ),
     "the child of a launcher that got its SIGTERM as the grace ended": (
-        [process(ppid=101), helper(handles_term=True), step()], {"behave": writes()}, [("TERM", 31), ("KILL", 32)],
+        [process(ppid=101), helper(handles_term=True), step()], {"behave": writes()}, [("TERM", 40), ("KILL", 41)],
     ),
     "the child of a launcher that is no leftover": (
         [process(ppid=101), helper(of=0, handles_term=True), step()], {}, term_at(5),
@@ -147,7 +166,7 @@ TABLE = {
     "one below a launcher that handles SIGTERM": (
         [process(**STUCK, ppid=101), helper(program="/bin/bash", handles_term=True), step()], {}, AT_ONCE,
     ),
-    "one that has had Slurm's SIGTERM": ([process(**STUCK), CANCELLED], {}, [("KILL", 1)]),
+    "one that may have had Slurm's SIGTERM": ([process(**STUCK), CANCELLED], {}, AT_ONCE),
     "a save with one thread blocked on a pipe": (
         [process(**STUCK | {"main_is_blocked": False}, threads=2), step()], {"behave": writes()}, AT_THE_END,
     ),
@@ -219,7 +238,7 @@ TABLE = {
     "one that cannot be read": ([process(unseen="denied"), step()], {}, AT_THE_END),
     "one that polls": ([process(), step()], {"behave": polls}, AT_THE_END),
     "one that polled for two seconds": (
-        [process(), step()], {"behave": lambda p, time: polls(p, min(time, 2))}, term_at(7),
+        [process(), step()], {"behave": lambda p, time: polls(p, min(time, 2))}, AT_THE_END,
     ),
     "one whose CUDA thread only wakes": (
         [process(threads=2), step()], {"behave": lambda p, time: {"cpu": time / 200}}, term_at(5),
@@ -267,8 +286,8 @@ TABLE = {
         [helper(100), process(101), *JOB_OVER], EPILOG | {"dies_of_term": {101}, "settings": {"grace_seconds": 1}},
         [("TERM", 2), ("KILL", 3)],
     ),
-    "a log filter that has had Slurm's SIGTERM": (
-        [helper(100), process(101), CANCELLED, job(ended=NOW)], EPILOG, [("KILL", 33)],
+    "a log filter that may have had Slurm's SIGTERM": (
+        [helper(100), process(101), CANCELLED, job(ended=NOW)], EPILOG, [("TERM", 34), ("KILL", 35)],
     ),
 
     # The grace

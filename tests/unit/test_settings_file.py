@@ -8,7 +8,7 @@ from hypothesis import settings as hypothesis
 from hypothesis import strategies as st
 
 from gpuleash import settings
-from gpuleash.node import settings_file
+from gpuleash.model import Site
 
 KEYS = [f"{key}=".encode() for key in settings.SPELLINGS]
 CLEAN = """\
@@ -200,9 +200,15 @@ def test_settings_are_equal_only_if_every_partition_is():
     assert settings.Settings() == settings.Settings(mode="enforce") != settings.Settings(drain=False)
 
 
-def test_an_unset_grace_is_slurms_and_at_least_30(tmp_path):
-    assert [settings_file.load(str(tmp_path / "none"), least_grace=wait).grace_seconds for wait in (5, 90)] == [30, 90]
-    chosen = settings.parse(b"PartitionName=a GraceSeconds=2\nPartitionName=b Mode=off", least_grace=90)
+def test_an_unset_kill_wait_is_slurms_unkillable_step_timeout_and_at_least_60():
+    sites = [Site(unkillable_timeout=seconds) for seconds in (5, 300)]
+    assert [settings.parse(b"", site=site).kill_wait_seconds for site in sites] == [60, 300]
+    assert settings.parse(b"KillWaitSeconds=7", site=sites[1]).kill_wait_seconds == 7
+
+
+def test_an_unset_grace_is_slurms_and_at_least_30():
+    assert [settings.parse(b"", site=Site(kill_wait=wait)).grace_seconds for wait in (5, 90)] == [30, 90]
+    chosen = settings.parse(b"PartitionName=a GraceSeconds=2\nPartitionName=b Mode=off", site=Site(kill_wait=90))
     assert [chosen.of_partition(name).grace_seconds for name in "abc"] == [2, 90, 90]
 
 

@@ -1,4 +1,4 @@
-"""Which of the three places gives the settings."""
+"""Which of the places gives each setting."""
 
 import pytest
 
@@ -21,16 +21,37 @@ def site(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_first_file_that_exists_is_read_and_none_is_merged(site):
-    assert (settings_file.load().mode, settings_file.stamp()) == ("enforce", "none")
+def test_each_key_comes_from_the_first_file_that_has_it(site):
+    def loaded():
+        chosen = settings_file.load()
+        return chosen.mode, chosen.scope, chosen.metrics_file
+
+    assert loaded() == ("enforce", "gpu", "")
     (site / "prefix/etc/gpuleash.conf").write_text("Mode=audit Scope=all")
-    assert (settings_file.load().mode, settings_file.load().scope) == ("audit", "all")
-    before = settings_file.stamp()
+    (site / "etc/gpuleash.conf").write_text("MetricsFile=/var/lib/leash.prom")
+    assert loaded() == ("audit", "all", "/var/lib/leash.prom")
+    assert settings_file.path_of_mode() == f"{site}/prefix/etc/gpuleash.conf"
     (site / "slurm/gpuleash.conf").write_text("Mode=warn")
-    assert (settings_file.load().mode, settings_file.load().scope) == ("warn", "gpu")
-    assert settings_file.stamp() != before
+    assert loaded() == ("warn", "all", "/var/lib/leash.prom")
+
+
+def test_a_partitions_line_in_one_file_builds_on_the_keys_of_another(site):
+    (site / "prefix/etc/gpuleash.conf").write_text("Mode=audit\nPartitionName=a GraceSeconds=5 Scope=all")
+    (site / "etc/gpuleash.conf").write_text("PartitionName=a GraceSeconds=9")
+    chosen = settings_file.load().of_partition("a")
+    assert (chosen.mode, chosen.grace_seconds, chosen.scope) == ("audit", 9, "all")
+
+
+def test_a_package_reads_what_make_install_wrote():
+    assert settings_file.candidates("/usr")[-1] == "/usr/local/etc/gpuleash.conf"
+    assert "/usr/local/etc/gpuleash.conf" not in settings_file.candidates("/opt/gpuleash")
+
+
+def test_a_change_to_any_of_the_files_changes_the_stamps(site):
     (site / "etc/gpuleash.conf").write_text("Mode=off")
-    assert settings_file.load().mode == "off"
+    before = settings_file.stamps(settings_file.candidates())
+    (site / "prefix/etc/gpuleash.conf").write_text("ReapAt=job")
+    assert settings_file.stamps(settings_file.candidates()) != before
 
 
 def test_a_broken_link_is_an_error_and_not_a_reason_to_read_the_next_file(site):

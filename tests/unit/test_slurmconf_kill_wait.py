@@ -21,8 +21,8 @@ from gpuleash.node import slurmconf
 def test_kill_wait_is_what_slurm_conf_says_or_slurms_default(tmp_path, text, seconds):
     (tmp_path / "timers.conf").write_text("KillWait=300\n")
     (tmp_path / "slurm.conf").write_text(f"ClusterName=lab\n{text}\n")
-    assert slurmconf.kill_wait(str(tmp_path / "slurm.conf")) == seconds
+    assert slurmconf.site(str(tmp_path / "slurm.conf"), "n1").kill_wait == seconds
 
 
 def test_without_a_file_it_is_slurms_default(tmp_path):
-    assert slurmconf.kill_wait(None) == slurmconf.kill_wait(str(tmp_path / "missing")) == 30
+    assert slurmconf.site(None, "n1").kill_wait == slurmconf.site(str(tmp_path / "missing"), "n1").kill_wait == 30

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuleash.hooks import questions, table, tidy, wait
 from gpuleash.kill import activity, dead_ends, loop, owner, rule
-from gpuleash.model import END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
+from gpuleash.model import CANNOT_SEE, END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
 from gpuleash.node import deadline, proc, records, slurmd
 from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
@@ -260,12 +260,11 @@ def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
         return False
     if decision.action == END or decision.reason in IN_USE_REASONS:
         return bool(decision.process.devices or (decision.process.exiting and decision.pins))
-    if (
-        not decision.process.devices
-    ):  # Only NVML can tell whether one that is exiting held the GPU of a job that starts.
-        return (
-            decision.process.exiting and decision.job is None and hook.precedes_work and bool(snapshot.callers_indexes)
-        )
+    if decision.action == CANNOT_SEE:
+        return decision.job is not None and hook.unmarked
+    if not decision.process.devices:  # One that is exiting may have held the GPU of the job that starts.
+        starts_on_a_gpu = hook.precedes_work and bool(snapshot.callers_indexes)
+        return decision.process.exiting and decision.job is None and starts_on_a_gpu
     if hook.watches_ranks:  # NVML may show that the worker has a context of its own.
         return decision.is_dead_ranks_worker
     is_a_users = decision.job is not None or snapshot.is_a_person(decision.process.uid)

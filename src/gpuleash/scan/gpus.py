@@ -20,6 +20,8 @@ from gpuleash.model import (
 
 def pinned_by(process: Process, snapshot: Snapshot) -> frozenset[str]:
     """Returns the devices on which the process pins memory. Until NVML has answered, those are all that it holds."""
+    if process.unseen and not process.devices and snapshot.memory:  # Its fds cannot be read, so only NVML can tell.
+        return _named(snapshot.memory.listed.get(process.pid, frozenset()))
     return process.devices and _pinned_among(process.devices, process, snapshot)
 
 
