@@ -18,7 +18,7 @@ PYTEST = $(PRIVATE) -m pytest -p no:cacheprovider
 INSTALLER = $(PYTHON) packaging/install.py --prefix "$$PREFIX" --destdir "$$DESTDIR"
 PROVIDE = packaging/provide --build $$(test -e /usr/bin/srun && echo libslurm-dev=/usr/include/slurm/spank.h)
 
-.PHONY: help install uninstall reference demo test lint check mutants test-real test-gpu test-slurms deb rpm bench
+.PHONY: help install uninstall reference demo test lint check mutants test-real test-gpu test-slurms test-vm vm-guest deb rpm bench
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -39,10 +39,10 @@ demo: ## Leak GPUs on a private Slurm cluster, without gpuleash and with it
 	@tests/setup $(VENV) build headers lab
 	@$(PRIVATE) -m lab.demo
 
-test: ## Run lint and every test but those of test-real
+test: ## Run lint and every test but those of test-real, test-gpu and test-vm
 	@tests/setup $(VENV) build headers lab test
 	@$(MAKE) --no-print-directory lint
-	$(PYTEST) -n $(JOBS) --maxschedchunk 1 --ignore tests/real --ignore tests/gpu $(ARGS)
+	$(PYTEST) -n $(JOBS) --maxschedchunk 1 --ignore tests/real --ignore tests/gpu --ignore tests/vm $(ARGS)
 
 lint: ## Run ruff and mypy, and check the layers and the complexity of kill/ and scan/
 	@tests/setup $(VENV) build test
@@ -72,6 +72,14 @@ test-slurms: ## Run the cluster tests on Debian trixie's and forky's Slurm
 	@tests/setup $(VENV) build roots
 	tests/in-debian trixie test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/rule tests/unit $(ARGS)"
 	tests/in-debian forky test JOBS=$(JOBS) ARGS="tests/cluster tests/faults tests/rule tests/unit $(ARGS)"
+
+test-vm: ## Test the package on a booted Debian in QEMU, with systemd and cgroup v2
+	@tests/setup $(VENV) build test roots vm
+	ROOT_NAME=vm tests/in-debian trixie vm-guest
+	LAB_PATIENCE=300 $(PYTEST) tests/vm $(ARGS)
+
+vm-guest:
+	tests/vm/provision
 
 deb: ## Build a .deb for this machine's Slurm
 rpm: ## Build an .rpm for this machine's Slurm

@@ -10,7 +10,7 @@ from lab.terminal import Terminal
 
 LONG = ("tests/packaging/", "tests/cluster/test_soak")
 # These keep their order. Those of doctor share a cluster, and the tables are short enough to fill the last gaps.
-LAST = ("tests/commands/test_doctor.py", "tests/rule/", "tests/unit/", "tests/real/", "tests/gpu/")
+LAST = ("tests/commands/test_doctor.py", "tests/rule/", "tests/unit/", "tests/real/", "tests/gpu/", "tests/vm/")
 
 Node.cheap_tcp = True
 

@@ -1,5 +1,6 @@
 """What a rank of a distributed CUDA job does to the node's devices. Programs in a node import this."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -22,7 +23,8 @@ def open_all():
     """NCCL takes a handle on every GPU of the node, whichever the job was given. That pins no memory."""
     for name in os.listdir("/dev"):
         if name in ("nvidiactl", "nvidia-uvm") or name.removeprefix("nvidia").isdigit():
-            open_device(name)
+            with contextlib.suppress(PermissionError):  # ConstrainDevices
+                open_device(name)
 
 
 def take_memory(fd):
