@@ -30,7 +30,8 @@
 #define MOST_FAILURES 1024
 #define LONGEST_WAIT_MS 7000 /* After a step: an idle holder goes at 5 s. The sweep then goes on alone. */
 
-enum reap_at { AT_STEP, AT_JOB, AT_RANK };
+enum reap_at { AT_STEP, AT_JOB, AT_RANK, AT_PARENT };
+extern const char *const REAP_AT_WORDS[];
 
 /* Times are milliseconds of CLOCK_BOOTTIME, the clock of /proc/PID/stat. */
 struct step {
@@ -45,9 +46,8 @@ struct step {
 	char user[256], array[32];
 	char output[PATH_MAX]; /* The file that a batch script has as its stderr. */
 	int64_t born, ended;
+	enum reap_at asked; /* By its user. AT_STEP leaves it to the site. */
 	bool keep;        /* Its leftovers belong to the job. */
-	bool keep_asked;  /* It asked for ReapAt=job. */
-	bool by_rank;     /* It asked for ReapAt=rank. */
 	bool interactive; /* A task has a terminal. */
 	int64_t signals[NSIG]; /* When the shim first saw that Slurm had sent each. */
 	int failed;

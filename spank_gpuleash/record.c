@@ -94,13 +94,12 @@ static int describe(const struct step *step, char *text, size_t size)
 {
 	int length = snprintf(text, size,
 			      "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
-			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nrank=%d\n"
-			      "keep_asked=%d\n"
+			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nreap_at=%s\n"
 			      "gpus=%s\npartition=%s\nuser=%s\narray=%s\noutput=%s\nsignals=",
 			      step->space, step->node, step->job, step->number, step->uid, step->stepd, step->stepd_start,
 			      step->socket, step->born, step->ended, step->keep, step->interactive, step->session,
-			      step->by_rank, step->keep_asked, step->gpus, step->partition, step->user, step->array,
-			      step->output);
+			      step->asked == AT_STEP ? "" : REAP_AT_WORDS[step->asked], step->gpus, step->partition,
+			      step->user, step->array, step->output);
 
 	for (int signal = 1; signal < NSIG; signal++) {
 		if (step->signals[signal])

@@ -56,7 +56,7 @@ static struct settings settings_in(const char *partition)
 	if (record_field(text, key, value, sizeof(value)) &&
 	    sscanf(value, "%15s %15s %d", mode, reap_at, &settings.wait_ms) == 3) {
 		settings.mode = mode_named(mode);
-		settings.by_rank = !strcmp(reap_at, "rank");
+		settings.by_rank = !strcmp(reap_at, "rank") || !strcmp(reap_at, "parent");
 	}
 	snprintf(key, sizeof(key), "exempt.%s", partition);
 	if (!record_field(text, key, settings.exempt, sizeof(settings.exempt)))

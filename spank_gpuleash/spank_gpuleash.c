@@ -8,13 +8,13 @@ SPANK_PLUGIN(gpuleash, 1)
 #define VARIABLE "GPULEASH"
 #define CARRIER "SLURM_GPULEASH" /* --export=NONE passes on only the variables that begin with SLURM. */
 
-static const char *const WORDS[] = {[AT_STEP] = "step", [AT_JOB] = "job", [AT_RANK] = "rank"};
+const char *const REAP_AT_WORDS[] = {[AT_STEP] = "step", [AT_JOB] = "job", [AT_RANK] = "rank", [AT_PARENT] = "parent"};
 static int by_option = -1;
 
 static int meaning(const char *word)
 {
-	for (int at = AT_STEP; word && at <= AT_RANK; at++) {
-		if (!strcasecmp(word, WORDS[at]))
+	for (int at = AT_STEP; word && at <= AT_PARENT; at++) {
+		if (!strcasecmp(word, REAP_AT_WORDS[at]))
 			return at;
 	}
 	return -1;
@@ -25,16 +25,17 @@ static int parse_option(int value, const char *argument, int remote)
 	(void)value;
 	if ((by_option = meaning(argument)) >= 0 || remote)
 		return 0;
-	slurm_error("gpuleash: --gpuleash takes job, step or rank");
+	slurm_error("gpuleash: --gpuleash takes job, step, rank or parent");
 	return -1;
 }
 
 static struct spank_option option = {
 	.name = "gpuleash",
-	.arginfo = "job|step|rank",
+	.arginfo = "job|step|rank|parent",
 	.usage = "job: let GPU processes that a step leaves behind live until the job ends. "
 		 "rank: end a dead rank's workers while its step runs on. "
-		 "GPULEASH=job or GPULEASH=rank in the environment does the same",
+		 "parent: end whatever loses its parent and pins a GPU. "
+		 "The variable GPULEASH does the same",
 	.has_arg = 1,
 	.cb = parse_option,
 };
@@ -54,7 +55,9 @@ static enum reap_at asked_for(const char *variable)
 {
 	if (by_option == AT_JOB || meaning(variable) == AT_JOB)
 		return AT_JOB;
-	return (by_option < 0 ? meaning(variable) : by_option) == AT_RANK ? AT_RANK : AT_STEP;
+	if (by_option >= 0)
+		return by_option;
+	return meaning(variable) < 0 ? AT_STEP : (enum reap_at)meaning(variable);
 }
 
 /* In srun, sbatch or salloc. */

@@ -55,8 +55,7 @@ void step_begin(spank_t spank, const char *hook_dir, enum reap_at asked)
 	if (geteuid() != 0 || !describe_step(spank, step))
 		return;
 	step->keep = asked == AT_JOB || step->number == SLURM_BATCH_SCRIPT;
-	step->keep_asked = asked == AT_JOB;
-	step->by_rank = asked == AT_RANK;
+	step->asked = asked;
 	snprintf(shim.prolog, sizeof(shim.prolog), "%s/prolog", hook_dir);
 	snprintf(shim.epilog, sizeof(shim.epilog), "%s/epilog", hook_dir);
 	load_settings();

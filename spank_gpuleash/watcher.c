@@ -1,4 +1,4 @@
-/* The hook that runs beside a step under ReapAt=rank, and sweeps whenever a worker loses its rank. */
+/* The hook that runs beside a step under ReapAt=rank or parent, and sweeps whenever one of its orphans has a GPU. */
 #include "gpuleash.h"
 
 #include <glob.h>
@@ -6,7 +6,7 @@
 /* An audit starts none: `gpuleash health` counts its dead ranks. */
 bool watcher_is_wanted(enum reap_at asked)
 {
-	return asked != AT_JOB && (asked == AT_RANK || shim.settings.by_rank) && shim.settings.mode != MODE_AUDIT;
+	return asked != AT_JOB && (asked != AT_STEP || shim.settings.by_rank) && shim.settings.mode != MODE_AUDIT;
 }
 
 /* In a task. access() asks the device cgroup too, and does not wake the GPU as open() would. */
@@ -16,7 +16,7 @@ bool task_can_reach_a_gpu(void)
 	glob_t gpus;
 
 	if (glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &gpus))
-		return false;
+		return true; /* Any GPU here is another vendor's, under a name that only the settings know. */
 	for (size_t i = 0; !reachable && i < gpus.gl_pathc; i++)
 		reachable = !access(gpus.gl_pathv[i], R_OK | W_OK);
 	globfree(&gpus);

@@ -26,6 +26,7 @@ TASK_BITS = 16  # The low bits of a mark. The rest is the step's id: see spank_g
 STEP_NAMES = {0xFFFFFFFB: "batch", 0xFFFFFFFA: "interactive"}
 NOBODY_UIDS = (65534, 65535, 4294967294, 4294967295)
 DYNAMIC_USERS = range(61184, 65520)  # systemd's DynamicUser=
+COMMAND_RUNS = NEVER  # In place of the time at which the command of `gpuleash run` ended.
 UNKNOWN_GPUS = "?"  # In place of Slurm's indexes.
 UNKNOWN_PID = 0  # In place of a client's.
 
@@ -84,7 +85,7 @@ class Frozen:
 
 CHOICES = {  # The gentlest comes last.
     "mode": ["enforce", "warn", "audit", "off"],
-    "reap_at": ["rank", "step", "job"],
+    "reap_at": ["parent", "rank", "step", "job"],
     "scope": ["all", "gpu"],
     "unowned": ["reap", "adopt", "report"],
 }
@@ -152,22 +153,29 @@ class Request(Frozen):
 
     uid: int  # Who asks.
     job: int | None = None  # The one that they name, or else the one that they are in.
-    gpu: int | None = None
     pids: frozenset[int] = frozenset()
-    chosen: frozenset[Key] = frozenset()  # The processes that all this turned out to mean.
+    gpus: frozenset[int] | None = None  # Those that --gpu or CUDA_VISIBLE_DEVICES confines it to.
+    names_a_gpu: bool = False  # By --gpu.
+    yes: bool = False
 
-    @property
-    def is_aimed(self) -> bool:
-        return self.gpu is not None or bool(self.pids)
+    # What all this turned out to mean.
+    chosen: frozenset[Key] = frozenset()
+    chosen_if_dead_ends: frozenset[Key] = frozenset()
+    chosen_at: float = NEVER  # The holders that those start later are meant too.
+
+    def is_about_the_gpus_of(self, decision: Decision) -> bool:
+        """Returns whether the process may pin a GPU that the request is confined to. Some devices name no GPU."""
+        pinned = gpu_numbers(decision.pins)
+        return self.gpus is None or (not self.gpus.isdisjoint(pinned) if pinned else bool(decision.pins))
 
 
 class Command(Frozen):
-    """How the command of `gpuleash run` ended."""
+    """The command of `gpuleash run`, and how it ended."""
 
     pid: int
-    ended_at: float
+    ended_at: float  # Or COMMAND_RUNS.
     failed: bool = False  # And not of a request to stop.
-    crashed: bool = False  # It failed of a signal.
+    crashed: bool = False  # It died of a signal that is no request to stop.
     left_a_holder: bool = False
     had_sigterm: frozenset[int] = frozenset()  # Pids, as are the next three.
     may_have_had_request: frozenset[int] = frozenset()
@@ -196,7 +204,8 @@ class Hook(Frozen):
     closes_step: bool = False
     closes_job: bool = False
     after_sigkill: bool = False  # Slurm has sent the step SIGKILL.
-    watches_ranks: bool = False  # It runs beside a step, and sweeps whenever a worker is orphaned.
+    watches_orphans: bool = False  # It runs beside a step, and sweeps whenever one of its orphans has a GPU.
+    glances_first: bool = False  # Of what runs, it looks closely only at holders and what is around them.
     takes_dead_ranks: bool = False  # Their workers are leftovers for it, under ReapAt=rank or in an audit.
     seconds: float = NEVER  # How long it may go on.
 
@@ -251,6 +260,7 @@ class Process(Frozen):
     is_thread: bool = False
     contained: bool = False  # It is in a PID namespace below this one.
     handles_term: bool | None = False  # It catches or blocks SIGTERM. None where /proc does not say.
+    ignores_hangup: bool = False  # SIGHUP, as under nohup.
     wakes: int | None = None  # Its main thread's context switches. None where /proc does not count them.
 
     # The rest is read only of the processes that a scan is about, and not of their ancestors.
@@ -281,6 +291,7 @@ class Process(Frozen):
     cgroup: str = ""  # For one with no mark: the name of the job's cgroup that it is in, such as job_15.
     job: int | None = None  # That job, or else SLURM_JOB_ID in its environment.
     job_uid: int | None = None  # SLURM_JOB_UID.
+    restarts: int = 0  # SLURM_RESTART_COUNT.
     cluster: str | None = None
     gpus: str = ""  # SLURM_JOB_GPUS or SLURM_STEP_GPUS.
     unseen: str = ""  # What could not be read, and why.
@@ -348,9 +359,7 @@ class Socket(Frozen):
 class GpuMemory(Frozen):
     """What NVML says. A GPU is the N of /dev/nvidiaN."""
 
-    listed: Mapping[
-        int, frozenset[int]
-    ] = {}  # By pid, the GPUs on which NVML lists a holder, even one that is exiting.
+    listed: Mapping[int, frozenset[int]] = {}  # By pid, the GPUs on which it lists a holder, even an exiting one.
     unexplained: frozenset[int] = frozenset()  # The GPUs on which it lists a pid that is no live holder here.
     unread: frozenset[int] = frozenset()  # Those for which it has no list.
 
@@ -369,8 +378,7 @@ class Step(Frozen):
     session: int = 0  # Its tasks', if known.
     ended: float | None = None
     keep: bool = False  # Its leftovers belong to the job.
-    keep_asked: bool = False  # It asked for ReapAt=job.
-    by_rank: bool = False  # It asked for ReapAt=rank.
+    reap_at: str = ""  # The ReapAt that its user asked for, if any.
     swept: bool = False  # No sweep has work left on it until its job ends.
     gpus: str | None = None  # Slurm's indexes, or UNKNOWN_GPUS. None in the records of the first release's shim.
     partition: str = ""
@@ -439,6 +447,7 @@ class JobAnswer(Frozen):
     asked: float
     started: float | None = None
     ended: float | None = None
+    restarts: int = 0  # How often it has been requeued.
 
 
 class Running(Frozen):
@@ -495,6 +504,7 @@ class Snapshot(Frozen):
     sockets: Mapping[int, Socket] = {}  # By inode.
     clients: Mapping[int, tuple[int, ...]] = {}  # By inode, the same user's pids that hold the other ends.
     devices: frozenset[str] = frozenset()  # The node's GPU files, by their names under /dev.
+    smi_numbers: Mapping[int, int] = {}  # By the N of /dev/nvidiaN, the number that people know from nvidia-smi.
     memory: GpuMemory | None = None  # None where NVML does not say.
     waiting_job: int | None = None  # Its Prolog, or one of its steps, cannot go on until this sweep lets it.
     unrecorded: tuple[Running, ...] = ()  # Jobs with a task under a slurmstepd that has no record.
@@ -578,6 +588,7 @@ class JobRun(Frozen):
     job: int
     during: float
     node: str = ""
+    restarts: int | None = None  # How often the job had been requeued by then, if that is known.
 
 
 class Owner(Frozen):
@@ -617,7 +628,7 @@ class Decision(Frozen):
     may_have_had_request: bool = False  # Some request to stop may have reached it.
     missed_request: bool = False  # It was meant to get one, and did not.
     owner_crashed: bool = False
-    asked_for: bool = False  # By `reap --orphans`.
+    asked_for: bool = False  # By `reap --orphans`, or by ReapAt=parent.
     lost_use: Use | None = None  # It would be spared for this, but another user has been given its GPU.
     claimed_by: int | None = None  # That user's job.
     enforced: bool = False  # This hook may signal it.

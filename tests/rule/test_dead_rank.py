@@ -32,7 +32,7 @@ ENDS, STAYS = "end dead-rank", "spare dead-rank-worker"
 # What pid 100 is to the watcher.
 TABLE = {
     "a stuck worker": ([STUCK_WORKER, *LIVE], BY_RANK, ENDS),
-    "one of a step that asked for it": ([STUCK_WORKER, step(ended=None, by_rank=True), stepd()], {}, ENDS),
+    "one of a step that asked for it": ([STUCK_WORKER, step(ended=None, reap_at="rank"), stepd()], {}, ENDS),
     "one under ReapAt=step": ([STUCK_WORKER, *LIVE], {}, STAYS),
     "one that an audit counts": ([STUCK_WORKER, *LIVE], {"settings": {"mode": "audit"}}, ENDS),
     "one of a partition with ReapAt=step": (
@@ -46,7 +46,7 @@ TABLE = {
     "one that the timer finds": ([STUCK_WORKER, *LIVE], BY_RANK | HEALTH, ENDS),
     "one that another hook finds": ([STUCK_WORKER, *LIVE], BY_RANK | {"hook": table.BEFORE_STEP}, STAYS),
     "one of a step that asked to keep what it starts": (
-        [STUCK_WORKER, step(ended=None, keep_asked=True), stepd()], BY_RANK | HEALTH, STAYS,
+        [STUCK_WORKER, step(ended=None, reap_at="job"), stepd()], BY_RANK | HEALTH, STAYS,
     ),
     "one that is not stuck": ([process(**WORKER), *LIVE], BY_RANK, STAYS),
     "one that was, until it had SIGTERM": (

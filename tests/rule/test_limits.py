@@ -107,7 +107,7 @@ WORKERS = {
 @pytest.mark.parametrize("what", WORKERS)
 def test_reap_at_rank_leaves_a_worker_that_polls_or_keeps_a_connection(what):
     facts, options = WORKERS[what]
-    worker, live = process(**WORKER, reads=PIPE, writes=PIPE), (step(ended=None, by_rank=True), stepd())
+    worker, live = process(**WORKER, reads=PIPE, writes=PIPE), (step(ended=None, reap_at="rank"), stepd())
     assert schedule(worker.but(blocked_reading=PIPE), *live, **RANK_WATCH)
     assert schedule(worker.but(**facts), *live, scans=(1, 6, 31), **RANK_WATCH, **options) == {}
     # The way out is forks that close the GPU: such a worker stays too, and pins nothing.

@@ -81,7 +81,7 @@ ENDS = {
     "a step that its job outlived was": ([process(), died(SIGKILL, keep=True), job(ended=NOW)], EPILOG, NEITHER),
 
     "a dead rank's worker in a step that was warned": (
-        [process(**WORKER | STUCK, handles_term=True), sent(SIGUSR1, ended=None, by_rank=True), stepd()],
+        [process(**WORKER | STUCK, handles_term=True), sent(SIGUSR1, ended=None, reap_at="rank"), stepd()],
         RANK_WATCH, NEITHER,
     ),
     "a task that Slurm's SIGKILL missed": ([process(ppid=11, name="a b"), step(ended=None), stepd()], KILLED, MISSED),

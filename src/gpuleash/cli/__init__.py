@@ -24,7 +24,7 @@ COMMANDS = {
     "gpu-check": "gpu_check.command",
     "health": "health",
     "install": "install.command",
-    "reap": "reap",
+    "reap": "reap.command",
     "report": "report.command",
     "run": "run",
     "status": "status.command",

@@ -6,7 +6,8 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuleash import settings
 from gpuleash.cli.outcome import FAILED, OK, Refusal
@@ -27,6 +28,13 @@ SRUN_SECONDS = 5.0
 OTHER_VERBS = {"spare": "spared", "report": "spared", "cannot-see": "cannot see"}
 
 
+class Remarks(NamedTuple):
+    """What a command adds to the result of its sweep."""
+
+    lines: Sequence[str] = ()
+    failed: bool = False
+
+
 def from_here(hook: Hook, **facts: object) -> Hook:
     """The hook, as this user is calling it now."""
     node = os.environ.get("SLURMD_NODENAME") or records.load(only_job=0).node or os.uname().nodename.partition(".")[0]
@@ -37,11 +45,11 @@ def sweep(
     hook: Hook,
     as_json: bool = False,
     prepare: Callable[[Sweep], None] = lambda sweep: None,
-    advise: Callable[[Result], Iterable[str]] = lambda result: (),
+    remark: Callable[[Result], Remarks] = lambda result: Remarks(),
 ) -> int:
     """Sweep under a deadline, print the result and return the exit code. Raises SettingsError.
 
-    `prepare` comes first, and may raise a Refusal. `advise` gives the last lines.
+    `prepare` comes first, and may raise a Refusal. `remark` comes last.
     """
     chosen = settings_file.load(node=hook.node)
 
@@ -55,12 +63,13 @@ def sweep(
             prepare(prepared)
             result = prepared.run()
         caller.allow(settings.MOST_SECONDS)  # The reader may be a pager.
+        remarks = remark(result)
         if as_json:
             document = {"version": JSON_VERSION, "mode": chosen.mode, "dry_run": hook.dry_run}
             print(json.dumps(document | {"processes": result.entries, "events": result.events}, indent=2), flush=True)
         else:
-            print("\n".join([*_lines(result, chosen.mode, hook), *map(printable, advise(result))]), flush=True)
-        return FAILED if result.left else OK
+            print("\n".join([*_lines(result, chosen.mode, hook), *map(printable, remarks.lines)]), flush=True)
+        return FAILED if result.left or remarks.failed else OK
 
     code = deadline.run(lambda caller: _shown(work, caller))
     if code is None:
@@ -103,17 +112,18 @@ def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
     for entry in result.entries:
         alike = (*(entry[key] for key in ("outcome", "why", "job", "step", "uid", "name")), *entry["gpus"])
         groups.setdefault(alike, []).append(entry)
-    yield from map(_line, groups.values())
+    smi_numbers = result.snapshot.smi_numbers if result.snapshot else {}
+    yield from (_line(group, smi_numbers) for group in groups.values())
     yield from (event["message"] for event in result.events if event["event"] not in ("leak", "signal"))
     if not any(entry["outcome"] for entry in result.entries):
-        yield "Nothing to end."
+        yield "Nothing was ended." if result.entries else "Nothing to end."
     elif mode in ("audit", "warn") and not (hook.force or any(event["event"] == "signal" for event in result.events)):
         advice = "" if hook.resumes else " To end them all the same, add --force."
         path = settings_file.path_of_mode(node=hook.node) or settings_file.path()
         yield f"Mode={mode} in {path}, so nothing was signalled.{advice}"
 
 
-def _line(group: list[Entry]) -> str:
+def _line(group: list[Entry], smi_numbers: Mapping[int, int]) -> str:
     first = group[0]
     verb = VERBS[first["outcome"]] if first["outcome"] else OTHER_VERBS[first["action"]]
     facts = [
@@ -122,6 +132,6 @@ def _line(group: list[Entry]) -> str:
         f"user {first['user'] or first['uid']}",
     ]
     if devices := {f"nvidia{gpu}" for gpu in first["gpus"]} or set(first["devices"]):
-        facts.append(label(devices))
-    subject = f"{processes(len(group))} of {owner_name(first['job'], first['step'])}"
+        facts.append(label(devices, smi_numbers))
+    subject = processes(len(group)) + (f" of {owner_name(first['job'], first['step'])}" if first["job"] else "")
     return printable(f"{verb} {subject} ({', '.join(facts)}): {first['why']}")

@@ -24,15 +24,17 @@ from gpuleash.text import decode, printable
 
 EXAMPLES = """\
   gpuleash run --close-gpu-in-forks -- torchrun --nproc-per-node 4 --max-restarts 3 train.py
+  gpuleash run --reap-at parent -- jupyter lab
   gpuleash run --grace 120 -- ./train.sh
   for try in 1 2 3; do gpuleash run -- python train.py && break; done
 """
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127
+SLURMS_LAUNCHERS = ("srun", "sbatch", "salloc")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options = "[-h] [--grace SECONDS] [--kill-wait SECONDS] [--close-gpu-in-forks]"
+    options = "[-h] [--grace SECONDS] [--kill-wait SECONDS] [--reap-at parent] [--close-gpu-in-forks]"
     parser.usage = f"%(prog)s {options} -- COMMAND [ARGUMENT ...]"
     grace = f"GraceSeconds, or Slurm's KillWait and at least {Settings.grace_seconds:g}"
     kill_wait = f"KillWaitSeconds, or {Settings.kill_wait_seconds:g}"
@@ -41,6 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--kill-wait", "how long to wait for a GPU after SIGKILL", kill_wait),
     ):
         parser.add_argument(option, type=_seconds, metavar="SECONDS", help=f"{meaning} (default: the node's {default})")
+    parser.add_argument(
+        "--reap-at",
+        choices=["parent"],
+        help="while the command runs, also end whatever loses its parent and pins a GPU, with all below it",
+    )
     parser.add_argument(
         "--close-gpu-in-forks",
         action="store_true",
@@ -54,11 +61,16 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         raise Refusal("run needs a command, as in `gpuleash run -- python train.py`", BAD_INPUT)
     program = printable(decode(command[0]))
+    if (launcher := os.path.basename(program)) in SLURMS_LAUNCHERS:
+        say(
+            f"run cannot reach what {launcher} starts, which is slurmstepd's child. Use `srun gpuleash run -- COMMAND`."
+        )
     environment = kernel.first_environment()
     if args.close_gpu_in_forks:
         environment = forks.for_every_python(environment)
     try:
-        outcome = foreground.run(command, environment, *choose_waits(args.grace, args.kill_wait))
+        grace, kill_wait = choose_waits(args.grace, args.kill_wait)
+        outcome = foreground.run(command, environment, grace, kill_wait, by_parent=args.reap_at == "parent")
     except KeyboardInterrupt:  # Before the command began.
         foreground.die_of(signal.SIGINT)
         raise

@@ -29,10 +29,10 @@ def main(script: str) -> int:
     if not (hook := table.OF_SCRIPT[script].get(context)):
         _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
-    if hook.watches_ranks:
-        from gpuleash.hooks import rank_watch
+    if hook.watches_orphans:
+        from gpuleash.hooks import orphan_watch
 
-        rank_watch.watch(_this_call(hook), lambda call: _supervised(script, hook, lambda caller: _run(call, caller)))
+        orphan_watch.watch(_this_call(hook), lambda call: _supervised(script, hook, lambda caller: _run(call, caller)))
         return 0
     return _supervised(script, hook, lambda caller: _run(_this_call(hook), caller))
 

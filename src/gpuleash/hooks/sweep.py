@@ -209,7 +209,7 @@ class Sweep(loop.Caller):
         from gpuleash.kill import drain  # It brings in subprocess.
 
         self._survivors.update(each.process.key for each in turn.survivors)
-        self._reporter.events.survivors(turn.survivors)
+        self._reporter.events.survivors(turn.survivors, turn.snapshot)
         snapshot, hook = turn.snapshot, turn.snapshot.hook
         by_node: dict[str, list[Decision]] = {}  # Several slurmds can share one machine.
         for survivor in filter(drain.is_grounds, turn.survivors) if hook.drains else ():
@@ -217,7 +217,7 @@ class Sweep(loop.Caller):
             if hook.opens_job and hook.gpus and gpus.is_on_the_callers_gpus(survivor, snapshot):
                 self._exit_code = REFUSE_JOB
         for node, survivors in by_node.items():
-            drain.drain(survivors, node, self.full.squeue.controller, self.log.record)
+            drain.drain(survivors, node, snapshot, self.full.squeue.controller, self.log.record)
 
     def _finish(self, refused: set[Key]) -> Result:
         first, last = self._turns[0], self._turns[-1]
@@ -265,7 +265,7 @@ def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
     if not decision.process.devices:  # One that is exiting may have held the GPU of the job that starts.
         starts_on_a_gpu = hook.precedes_work and bool(snapshot.callers_indexes)
         return decision.process.exiting and decision.job is None and starts_on_a_gpu
-    if hook.watches_ranks:  # NVML may show that the worker has a context of its own.
+    if hook.watches_orphans:  # NVML may show that a worker has a context of its own.
         return decision.is_dead_ranks_worker
     is_a_users = decision.job is not None or snapshot.is_a_person(decision.process.uid)
     is_named = hook.closes_step or hook.waits_for == table.EVERYTHING  # To its user, with its GPUs.
@@ -302,9 +302,13 @@ def _awaits_a_dead_end(turn: Turn) -> bool:
     if turn.snapshot.now > hook.time + 2 * dead_ends.IDLE_SECONDS:
         return False
     if hook.request:
-        spared = (each for each in turn.decisions if each.action != END and each.process.key in hook.request.chosen)
+        spared = (
+            each
+            for each in turn.decisions
+            if each.action != END and each.process.key in hook.request.chosen_if_dead_ends
+        )
         return any(turn.snapshot.now < each.dead_end_at < NEVER for each in spared)
-    return any(hook.watches_ranks or each.dead_end_at < NEVER for each in _workers_in_doubt(turn))
+    return any(hook.watches_orphans or each.dead_end_at < NEVER for each in _workers_in_doubt(turn))
 
 
 def _is_worth_watching(decision: Decision, snapshot: Snapshot) -> bool:

@@ -49,19 +49,43 @@ AFTER_BATCH = Hook(
 )
 STEP_KILLED = Hook(name="step-killed", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, after_sigkill=True)
 DEAD_RANK = Hook(
-    name="dead-rank", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, watches_ranks=True, takes_dead_ranks=True
+    name="dead-rank", looks_at=ITS_STEP, waits_for=NOTHING, has_stderr=True, watches_orphans=True, takes_dead_ranks=True
 )
 # Beside a job's extern step, for the ranks that pam_slurm_adopt puts there. They have no mark.
 ADOPTED_RANK = DEAD_RANK.but(name="adopted-rank", looks_at=NO_STEP, unmarked=True, has_stderr=False)
 SETTINGS = Hook(name="settings", looks_at=NOTHING, waits_for=NOTHING, ends=False)  # The shim only wants them read.
 
-REAP = Hook(name="reap", looks_at=ENDED, waits_for=EVERYTHING, unmarked=True, asks_after=0, audits_records=True)
+REAP = Hook(
+    name="reap",
+    looks_at=ENDED,
+    waits_for=EVERYTHING,
+    unmarked=True,
+    asks_after=0,
+    audits_records=True,
+    glances_first=True,
+)
 REAP_ORPHANS = REAP.but(looks_at_tasks=True, daemons=True)
 # slurmd kills its HealthCheckProgram after 60 s. The next run goes on where this one stopped.
 HEALTH = REAP.but(
-    name="health", looks_at_tasks=True, daemons=True, takes_dead_ranks=True, drains=True, resumes=True, seconds=35.0
+    name="health",
+    looks_at_tasks=True,
+    daemons=True,
+    takes_dead_ranks=True,
+    drains=True,
+    resumes=True,
+    seconds=35.0,
+    glances_first=False,
 )
-STATUS = Hook(name="status", looks_at=ENDED, looks_at_tasks=True, unmarked=True, daemons=True, asks_after=0, ends=False)
+STATUS = Hook(
+    name="status",
+    looks_at=ENDED,
+    looks_at_tasks=True,
+    unmarked=True,
+    daemons=True,
+    asks_after=0,
+    ends=False,
+    glances_first=True,
+)
 
 # By script and SLURM_SCRIPT_CONTEXT.
 OF_SCRIPT = {

@@ -23,10 +23,11 @@ def is_grounds(survivor: Decision) -> bool:
     return bool(holds_a_gpu) and survivor.evidence in (DESCENT, MARK) and survivor.settings.drain
 
 
-def drain(survivors: Sequence[Decision], node: str, controller: Controller, record: Record) -> None:
+def drain(survivors: Sequence[Decision], node: str, snapshot: Snapshot, controller: Controller, record: Record) -> None:
     first = survivors[0]
+    gpus = label(first.pins or first.devices, snapshot.smi_numbers)
     # The reason has no word of a user's.
-    reason = f"pid {first.process.pid} of job {first.job} outlived SIGKILL on {label(first.pins or first.devices)}"
+    reason = f"pid {first.process.pid} of job {first.job} outlived SIGKILL on {gpus}"
     if len(survivors) > 1:
         reason += f", as did {len(survivors) - 1} more"
     try:

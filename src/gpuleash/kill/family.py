@@ -51,7 +51,7 @@ def inherited_sockets(snapshot: Snapshot) -> set[int]:
     holders: Counter[int] = Counter()
     served: set[int] = set()
     for process in snapshot.processes.values():
-        if not process.forked or process.leads_session:
+        if not process.forked or process.has_context:
             served |= process.sockets
         elif not maker_of(process, snapshot):
             holders.update(process.sockets)

@@ -11,7 +11,7 @@ To have another job is no ground, or job arrays would keep every leak. claim.py 
 
 from __future__ import annotations
 
-from gpuleash.kill import clients, family
+from gpuleash.kill import clients, family, orphans
 from gpuleash.model import (
     END,
     NEVER,
@@ -62,9 +62,15 @@ def _with_grounds_of_their_own(
 
 
 def _can_be_spared(leftover: Decision, snapshot: Snapshot) -> bool:
-    """Not what Slurm is killing, or `run` was told to stop, or its user has named by pid."""
+    """Returns False for what Slurm is killing, or `run` was told to stop, or its user has insisted on.
+
+    Nor does a connection spare a fork that `reap --orphans` has chosen, if that only inherited it, with its GPU.
+    """
     request = snapshot.hook.request
-    return not (leftover.missed_request or (leftover.asked_for and request and request.pids))
+    if leftover.asked_for:
+        insists = request is None or bool(request.pids) or request.yes
+        return not (insists or orphans.only_inherited_its_gpu(leftover, snapshot))
+    return not leftover.missed_request
 
 
 def _with_what_they_run_or_call(

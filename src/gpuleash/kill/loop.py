@@ -236,7 +236,12 @@ def _concerns(decision: Decision, hook: Hook) -> bool:
     """Whether the hook attends to the process at all."""
     if decision.settings.mode == "off":
         return False
-    if hook.request and hook.request.is_aimed and decision.action == END and not decision.asked_for:
+    is_an_ordinary_leftover = decision.action == END and not decision.asked_for
+    if (
+        hook.request
+        and is_an_ordinary_leftover
+        and (hook.request.pids or not hook.request.is_about_the_gpus_of(decision))
+    ):
         return False
     if hook.only_step is not None:
         return decision.step is not None and decision.step.id == hook.only_step

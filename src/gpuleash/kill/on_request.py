@@ -1,135 +1,123 @@
-"""What `gpuleash reap --orphans` means. Only here can a process whose owner still runs be ended for being an orphan."""
+"""What `gpuleash reap --orphans` means. It is safe to paste: what may be a healthy run has to be named."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from itertools import takewhile
-
-from gpuleash.kill import unmarked
-from gpuleash.model import (
-    END,
-    IN_USE_REASONS,
-    NEVER,
-    SEEN,
-    Decision,
-    Process,
-    Request,
-    Snapshot,
-    gpu_numbers,
-)
+from gpuleash.kill import activity, family, orphans, unmarked
+from gpuleash.kill.orphans import Tree
+from gpuleash.model import END, NEVER, Decision, Process, Request, Snapshot, gpu_numbers
 from gpuleash.scan import gpus
 
+# Why an orphan has to be named. `--yes` overrules all but the first.
+MAY_HAVE_A_PARENT = "PID 1 may be the parent that started it"
+NOT_THE_CALLERS = "root ends only dead ends unasked"
+IGNORES_SIGHUP = "it ignores SIGHUP, as a nohup run does"
+IS_A_DAEMON = "it is a daemon, and what it runs may be wanted"
+GPU_UNKNOWN = "nothing shows which GPU it is on"
+WORKS = "it is working"
 
-def choose(request: Request, decisions: list[Decision], snapshot: Snapshot) -> list[list[Decision]]:
-    """The trees of processes that the request means. They are chosen once, so that the user can be asked first."""
+
+def within_reach(request: Request, decisions: list[Decision], snapshot: Snapshot) -> list[Tree]:
+    """Returns the orphans that the caller can signal, on the GPUs that the request is about."""
     own = {each.process.pid: each for each in decisions if request.uid in (0, each.process.uid)}
-    if request.pids:
-        trees = [_tree_named(pid, own, request, snapshot) for pid in request.pids & own.keys()]
-    else:
-        trees = [tree for tree in orphaned_holders(own, snapshot) if _is_meant(tree, request, snapshot)]
-    if request.gpu is not None:
-        trees = _on_gpu(trees, request.gpu, snapshot)
-    return [tree + _supervisors_of(tree, own, snapshot) for tree in trees if tree]
+    trees = _named(request.pids, own, snapshot) if request.pids else orphans.find(own, snapshot)
+    return [tree for tree in trees if any(map(request.is_about_the_gpus_of, tree))]
 
 
-def _supervisors_of(tree: list[Decision], own: dict[int, Decision], snapshot: Snapshot) -> list[Decision]:
-    """The same owner's leftovers above it. They hold no GPU between two workers, so they have to be chosen now."""
-    top = min(tree, key=lambda each: len(snapshot.ancestors(each.process)))
-    above = (own[each.pid] for each in snapshot.ancestors(top.process) if each.pid in own)
-    return list(takewhile(lambda each: each.action == END and each.owner_id == top.owner_id, above))
+def _named(pids: frozenset[int], own: dict[int, Decision], snapshot: Snapshot) -> list[Tree]:
+    """Returns each of these processes with all below it, if any of them holds a GPU."""
+    tops = {pid for pid in pids & own.keys() if can_be_named(own[pid].process, snapshot)}
+    return [tree for tree in orphans.trees_of(tops, own, snapshot) if any(each.process.devices for each in tree)]
 
 
-def orphaned_holders(decisions: dict[int, Decision], snapshot: Snapshot) -> list[list[Decision]]:
-    """Each holder that is an orphan or a leftover, as a list of itself and the holders below it."""
-    holders = [each for pid, each in decisions.items() if each.process.devices and pid not in snapshot.own]
-    return trees_of(holders, {each.process.pid for each in holders if _is_orphan_or_leftover(each, snapshot)}, snapshot)
+def can_be_named(process: Process, snapshot: Snapshot) -> bool:
+    """Returns whether `--pid` can mean it: it, or a process of the same user above it, has been adopted."""
+    line = [each for each in snapshot.with_ancestors(process) if each.uid == process.uid]
+    is_in_a_task = any(above.is_stepd for above in snapshot.ancestors(process))
+    return not is_in_a_task and any(orphans.was_adopted(each, snapshot) for each in line)
 
 
-def trees_of(holders: list[Decision], tops: Collection[int], snapshot: Snapshot) -> list[list[Decision]]:
-    """The holders, by the highest of the `tops` that each is at or below. That one comes first in its list."""
-    trees: dict[int, list[Decision]] = {}
-    for holder in sorted(holders, key=lambda each: len(snapshot.ancestors(each.process))):
-        if above := [each.pid for each in snapshot.with_ancestors(holder.process) if each.pid in tops]:
-            trees.setdefault(above[-1], []).append(holder)
-    return list(trees.values())
-
-
-def _is_orphan_or_leftover(holder: Decision, snapshot: Snapshot) -> bool:
-    process = holder.process
-    is_leftover = holder.action == END or holder.reason in IN_USE_REASONS or snapshot.note(process, SEEN) is not None
-    return not is_in_a_task(process, snapshot) and (is_leftover or unmarked.is_orphan(process, snapshot))
-
-
-def is_in_a_task(process: Process, snapshot: Snapshot) -> bool:
-    return any(above.is_stepd for above in snapshot.ancestors(process))
-
-
-def _is_meant(tree: list[Decision], request: Request, snapshot: Snapshot) -> bool:
-    top = tree[0]
-    if top.action == END:  # A plain `reap` would end it.
-        return snapshot.hook.only_job in (None, top.job)
-    if ends_only_dead_ends(request):
-        return all(each.dead_end_at < NEVER for each in tree)
-    if request.job is None:  # A mark with no record is some job's.
-        return job_of(top) is None and not top.process.mark
-    return request.job in (job_of(top), *top.jobs)
-
-
-def ends_only_dead_ends(request: Request) -> bool:
-    """Root's daemons are orphans that hold GPUs too, so root has to name a job or a pid for any more."""
-    return request.uid == 0 and request.job is None and not request.pids
+def is_meant(tree: Tree, request: Request, snapshot: Snapshot) -> bool:
+    """Returns whether it is of the job that the caller names or is in. Leftovers and dead ends are, whoever's."""
+    top, named_job = tree[0], snapshot.hook.only_job
+    jobs = {job_of(top), *top.jobs} - {None}
+    if request.job in jobs:
+        return True
+    if request.pids or top.action == END or is_all_dead_ends(tree):
+        return named_job is None
+    if jobs or top.process.mark:  # A mark with no record is some job's.
+        return False
+    # setproctitle erases SLURM_JOB_ID, and then only its GPU shows whose it is.
+    return request.job is None or (named_job is None and request.gpus is not None)
 
 
 def job_of(decision: Decision) -> int | None:
     return decision.job or decision.process.job
 
 
-def can_be_named(process: Process, snapshot: Snapshot) -> bool:
-    """Whether `--pid` can mean it: it, or a process of the same user above it, has been adopted."""
-    line = [each for each in snapshot.with_ancestors(process) if each.uid == process.uid]
-    adopted = any(each.ppid in snapshot.adopters or unmarked.is_orphan(each, snapshot) for each in line)
-    return adopted and not is_in_a_task(process, snapshot)
+def is_all_dead_ends(tree: Tree) -> bool:
+    return all(each.dead_end_at < NEVER for each in tree)
 
 
-def _tree_named(pid: int, own: dict[int, Decision], request: Request, snapshot: Snapshot) -> list[Decision]:
-    """The process and all below it, if they hold a GPU."""
-    if not can_be_named(own[pid].process, snapshot) or request.job not in (None, job_of(own[pid]), *own[pid].jobs):
-        return []
-    tree = [each for each in own.values() if _is_at_or_below(each.process, pid, snapshot)]
-    return tree if any(each.process.devices for each in tree) else []
+def doubt_about(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:
+    """Returns why the orphan has to be named, or None. Whether it works is asked apart, since that takes time."""
+    top = tree[0]
+    if request.pids:
+        return None
+    if top.action != END and not unmarked.is_orphan(top.process, snapshot):
+        return MAY_HAVE_A_PARENT
+    if request.yes:
+        return None
+    if request.uid == 0 and request.job is None:
+        return NOT_THE_CALLERS
+    return _sign_of_a_wanted_run(tree, snapshot) or _doubt_about_its_gpu(tree, request, snapshot)
 
 
-def _is_at_or_below(process: Process, pid: int, snapshot: Snapshot) -> bool:
-    return any(each.pid == pid for each in snapshot.with_ancestors(process))
+def _sign_of_a_wanted_run(tree: Tree, snapshot: Snapshot) -> str | None:
+    if any(each.process.ignores_hangup for each in tree):
+        return IGNORES_SIGHUP
+    above_the_holders = (each.process for each in tree if each.devices and not each.process.devices)
+    daemons = (each for each in (tree[0].process, *above_the_holders) if not gpus.pinned_by(each, snapshot))
+    return IS_A_DAEMON if any(family.listens(each, snapshot) for each in daemons) else None
 
 
-def _on_gpu(trees: list[list[Decision]], gpu: int, snapshot: Snapshot) -> list[list[Decision]]:
-    """A monitor has every GPU open, and NVML does not list it. It counts only if nothing else explains the memory."""
-    possibly = [tree for tree in trees if any(gpu in gpu_numbers(each.pins) for each in tree)]
-    if snapshot.memory is None:
-        return possibly
-    surely = [tree for tree in possibly if _is_listed_or_a_fork(tree, snapshot)]
-    return surely or possibly
+def _doubt_about_its_gpu(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:
+    """A job's own orphan is on that job's GPUs, so only `--gpu` can miss it."""
+    if request.gpus is None or (request.job and request.job == job_of(tree[0]) and not request.names_a_gpu):
+        return None
+    return None if any(_is_surely_on(request.gpus, each, snapshot) for each in tree) else GPU_UNKNOWN
 
 
-def _is_listed_or_a_fork(tree: list[Decision], snapshot: Snapshot) -> bool:
-    return tree[0].process.forked or any(gpus.is_listed(each.process, snapshot) for each in tree)
+def _is_surely_on(wanted: frozenset[int], holder: Decision, snapshot: Snapshot) -> bool:
+    """Every rank and every monitor has all GPUs open. So NVML has to list it, or it can be nowhere else."""
+    process = holder.process
+    if listed := gpus.where_listed(process, snapshot):
+        return not wanted.isdisjoint(listed)
+    may_be_a_monitor = len(gpu_numbers(process.devices)) > 1 and not (process.forked or process.has_context)
+    pinned = set(gpu_numbers(holder.pins))
+    return bool(pinned) and pinned <= wanted and not may_be_a_monitor
+
+
+def is_working(tree: Tree, snapshot: Snapshot) -> bool:
+    """Returns whether any of it has worked since it was first seen, or a holder with a context has polled."""
+    watched = [(each, activity.of(each.process, snapshot)) for each in tree if each.process.key in snapshot.activity]
+    polling = (each for each, seen in watched if each.process.devices and seen.idle_since > seen.first_seen_at)
+    has_worked = any(seen.has_worked for _, seen in watched)
+    return has_worked or not all(orphans.only_inherited_its_gpu(each, snapshot) for each in polling)
 
 
 def if_asked_for(decision: Decision, snapshot: Snapshot) -> Decision:
-    """The decision, or one that ends the process because the request has chosen it or a process above it."""
-    request, process = snapshot.hook.request, decision.process
-    if request is None or not _is_chosen(process, request, snapshot):
+    """Returns the decision, or one that ends the process because the request has chosen it or a process above it."""
+    request = snapshot.hook.request
+    if request is None or not _is_chosen(decision, request, snapshot):
         return decision
     if decision.action == END:
         return decision.but(asked_for=True)
-    if ends_only_dead_ends(request) and decision.dead_end_at > snapshot.now and not process.exiting:
-        return decision
     return decision.but(action=END, reason="user-asked", since=snapshot.hook.time, asked_for=True)
 
 
-def _is_chosen(process: Process, request: Request, snapshot: Snapshot) -> bool:
-    if process.key in request.chosen:
-        return True
-    is_new_worker = bool(process.devices) and process.started > snapshot.hook.time
-    return is_new_worker and any(above.key in request.chosen for above in snapshot.ancestors(process))
+def _is_chosen(decision: Decision, request: Request, snapshot: Snapshot) -> bool:
+    process = decision.process
+    if process.key in request.chosen_if_dead_ends:
+        return decision.dead_end_at <= snapshot.now or process.exiting
+    is_new = bool(process.devices) and process.started > request.chosen_at
+    return any(each.key in request.chosen for each in (snapshot.with_ancestors(process) if is_new else [process]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from gpuleash.model import (
+    CHOICES,
+    COMMAND_RUNS,
     DESCENT,
     LONG_AGO,
     MARK,
@@ -15,6 +17,7 @@ from gpuleash.model import (
     Owner,
     Process,
     Running,
+    Settings,
     Snapshot,
     Step,
 )
@@ -81,6 +84,14 @@ def is_kept_for_job(step: Step, snapshot: Snapshot) -> bool:
     """Whether all that the step leaves is the job's: by GPULEASH=job or ReapAt=job, or as a script's or a shell's."""
     record = snapshot.records.job(step.job, step.node)
     return step.keep or bool(record and record.keep) or snapshot.settings_of(step.job, step).reap_at == "job"
+
+
+def reap_at(steps: list[Step], settings: Settings) -> str:
+    """Returns the ReapAt of a process of one of these steps. Its user's wish comes before the site's."""
+    wishes = [step.reap_at for step in steps if step.reap_at]
+    if not wishes or (wishes, settings.reap_at) == (["rank"], "parent"):  # Parent includes rank.
+        return settings.reap_at
+    return max(wishes, key=CHOICES["reap_at"].index)
 
 
 def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
@@ -152,7 +163,8 @@ def ended_at(owner: Owner, snapshot: Snapshot) -> End | None:
     if owner.kind == UNKNOWN:
         return None
     if snapshot.command:
-        return End(reason="command-over", at=snapshot.command.ended_at)
+        at = snapshot.command.ended_at
+        return None if at == COMMAND_RUNS else End(reason="command-over", at=at)
     ends = [end for run in owner.runs if (end := job_ended_at(run, snapshot)) is not None]
     if len(ends) < len(owner.runs):
         return _ended_within_its_job(owner, owner.step, snapshot) if owner.step else None
@@ -183,7 +195,15 @@ def job_ended_at(run: JobRun, snapshot: Snapshot) -> float | None:
         return by_epilog
     if answer.over and not snapshot.live_steps(run.job):
         return LONG_AGO if answer.ended is None else answer.ended + 1  # The controller rounds down.
+    if _is_from_before_a_requeue(run, answer):
+        return answer.started
     return _by_requeue(run, answer, snapshot) if _node_saw_it_begin(run, snapshot) else None
+
+
+def _is_from_before_a_requeue(run: JobRun, answer: JobAnswer) -> bool:
+    """An environment may lack the count of restarts, and two clocks may differ. So both have to show it."""
+    counts_fewer = run.restarts is not None and run.restarts < answer.restarts
+    return counts_fewer and run.during < (answer.started or LONG_AGO)
 
 
 def _by_epilog(run: JobRun, snapshot: Snapshot) -> float | None:

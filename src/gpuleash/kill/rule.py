@@ -5,7 +5,7 @@ What cannot be read counts as running, in use and busy. timing.py says when each
 
 from __future__ import annotations
 
-from gpuleash.kill import claim, dead_ends, exempt, in_use, on_request, owner, stop_request, unmarked
+from gpuleash.kill import claim, dead_ends, exempt, in_use, on_request, orphans, owner, stop_request, unmarked
 from gpuleash.model import (
     CANNOT_SEE,
     DESCENT,
@@ -35,6 +35,7 @@ def decide(snapshot: Snapshot) -> list[Decision]:
     decisions = _by_owners(running, snapshot)
     for pid, decision in decisions.items():
         decisions[pid] = on_request.if_asked_for(_if_dead_rank(decision, snapshot), snapshot)
+    decisions |= orphans.ended_for_losing_their_parent(decisions, snapshot)
     _add_supervisors(decisions, snapshot)
     for pid, decision in decisions.items():
         decision = exempt.unless_exempt(decision, snapshot)
@@ -148,7 +149,7 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
         return False
     if above.action == END:
         return True
-    its_owner_has_ended = holder.reason not in ("dead-rank", "user-asked")
+    its_owner_has_ended = holder.reason not in ("dead-rank", "user-asked", "parent-gone")
     return its_owner_has_ended and holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
 
 
@@ -175,10 +176,9 @@ def counts_dead_ranks(decision: Decision, snapshot: Snapshot) -> bool:
     if not snapshot.hook.takes_dead_ranks:
         return False
     steps = [decision.step] if decision.step else snapshot.live_steps(decision.job)
-    if any(step.by_rank for step in steps):
-        return True
-    wants_them_kept = any(step.keep_asked for step in steps)
-    return not wants_them_kept and (decision.settings.reap_at == "rank" or decision.settings.mode == "audit")
+    if any(step.reap_at == "job" for step in steps):
+        return False
+    return owner.reap_at(steps, decision.settings) in ("rank", "parent") or decision.settings.mode == "audit"
 
 
 def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:

@@ -22,7 +22,7 @@ def with_how_its_owner_ended(leftover: Decision, snapshot: Snapshot) -> Decision
         return _under_run(leftover, snapshot.command)
     if leftover.owner.kind == owner.HIDDEN_TASK:
         return leftover.but(missed_request=True)
-    if step is None or leftover.reason in ("dead-rank", "user-asked"):
+    if step is None or leftover.reason in ("dead-rank", "user-asked", "parent-gone"):
         return leftover
     if was_asked_to_stop(step, snapshot):
         return leftover.but(may_have_had_request=True, since=_start_of_grace(leftover, step, snapshot))

@@ -94,7 +94,7 @@ def _is_detached_gpu_work(tree: list[Process]) -> bool:
 def _job_named_by(orphan: Process, snapshot: Snapshot) -> Owner | None:
     if orphan.job is None or not snapshot.is_a_person(orphan.uid) or _is_contradicted(orphan, snapshot):
         return None
-    run = JobRun(job=orphan.job, during=orphan.started)
+    run = JobRun(job=orphan.job, during=orphan.started, restarts=orphan.restarts)
     if not _began_before_the_end(run, snapshot):  # The variable is only stale.
         return None
     named = Owner(kind=owner.JOB, evidence=ENVIRONMENT, job=orphan.job, runs=(run,))

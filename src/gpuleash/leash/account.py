@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 from gpuleash.model import IN_USE_REASONS, KILL, TERM, Decision, Key, Turn, gpu_numbers
+from gpuleash.node.gpu_memory import Readings
 from gpuleash.node.gpus import label
+from gpuleash.node.history import History
 from gpuleash.text import decode, printable, processes
 
 MOST_NAMED = 4
@@ -64,6 +68,12 @@ class Account:
             self.lines.append(f"{self._program} left a process that could be neither seen nor ended.")
         self.free = not unseen and not any(key in self._devices for key in left)
 
+    def of_orphans(self) -> list[str]:
+        """Returns a line on what was ended while the command ran, if anything was."""
+        if not (keys := list(self._signalled)):
+            return []
+        return [f"ended {processes(len(keys))} whose parent had gone{self._gpus(keys)}: {self._listed(keys)}."]
+
     def _ended(self) -> str:
         others = [key for key in self._signalled if key != self.command]
         if self.command not in self._signalled:
@@ -83,7 +93,14 @@ class Account:
         devices = {device for key in keys for device in self._devices.get(key, ())} - MAYBE_A_GPU
         if len(gpu_numbers(devices)) == len(gpu_numbers(os.listdir("/dev"))) > 1:  # As any rank has, whichever it uses.
             return " (all GPUs open)"
-        return f" ({label(devices)})" if devices else ""
+        return f" ({label(devices, _smi_numbers() if gpu_numbers(devices) else {})})" if devices else ""
+
+
+@functools.cache
+def _smi_numbers() -> dict[int, int]:
+    with contextlib.closing(Readings(History(shared=False), lambda message: None)) as nvml:
+        nvml.first()
+        return nvml.smi_numbers()
 
 
 def _some(items: Sequence[str]) -> str:

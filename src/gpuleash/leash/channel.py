@@ -30,6 +30,7 @@ class Orders(NamedTuple):
     grace: float
     kill_wait: float
     fds: tuple[int, ...] = ()  # For the command alone.
+    by_parent: bool = False  # --reap-at parent
     for_a_person: bool = False  # Its stderr is read by one, even if it is no terminal.
 
 

@@ -16,16 +16,20 @@ from gpuleash.leash.leftovers import Leftovers, Terms
 from gpuleash.leash.nameplate import Nameplate
 from gpuleash.leash.tree import Tree
 from gpuleash.node import proc
+from gpuleash.node.history import History
 
 
 class CannotExecute(OSError):
     """The exec of the command failed, and not something before it."""
 
 
-def run(command: list[bytes], environment: dict[bytes, bytes], grace: float, kill_wait: float) -> Outcome:
+def run(
+    command: list[bytes], environment: dict[bytes, bytes], grace: float, kill_wait: float, by_parent: bool
+) -> Outcome:
     """It takes over this process's signals and children for good."""
     _await_predecessors(grace + kill_wait)
-    orders = Orders(command, environment, kernel.block_signals(), os.getpid(), grace, kill_wait, for_a_person=True)
+    mask = kernel.block_signals()
+    orders = Orders(command, environment, mask, os.getpid(), grace, kill_wait, by_parent=by_parent, for_a_person=True)
     nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     tree = Tree()
     if tree.reap():  # The shell that became this process had children, such as `> >(tee log)`.
@@ -81,7 +85,8 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outco
         gentle=True,
         had_sigterm=lambda process: process.key == account.command,
     )
-    Leftovers(tree, terms, account, lambda turn: any(each.number == signal.SIGINT for each in mail.take())).end()
+    history = History(shared=False)
+    Leftovers(tree, terms, account, history, lambda _: any(each.number == signal.SIGINT for each in mail.take())).end()
     lines = [f"the keeper of {program_name(orders.command)} was killed, which ends the command.", *account.lines]
     return Outcome(tree.statuses[pid], lines, account.free, hurried=False)
 
@@ -89,7 +94,7 @@ def _stand_in(tree: Tree, orders: Orders, pid: int, mail: kernel.Inbox) -> Outco
 def _await_predecessors(seconds: float) -> None:
     """A shell or a notebook goes on as soon as it has SIGKILLed `run` or its wrapper, while the keeper still works."""
     began, notice = proc.now(), keeper.NOTICE_SECONDS
-    ancestors = set(kernel.ancestors(os.getpid()))  # A keeper among them is waiting for this process.
+    ancestors = set(proc.ancestors(os.getpid()))  # A keeper among them is waiting for this process.
     for key in filter(None, (_predecessor(pid, ancestors) for pid in set(proc.pids()) - ancestors)):
         while proc.is_alive(*key) and proc.now() < began + seconds:
             if proc.now() > began + notice:
@@ -105,7 +110,7 @@ def _predecessor(pid: int, ancestors: set[int]) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         stat, process = proc.stat(pid), proc.process(pid)
         if stat and process and process.uid == os.getuid():
-            abandoned = process.ppid != plate.holder or len(kernel.ancestors(pid)) < plate.depth
+            abandoned = process.ppid != plate.holder or len(proc.ancestors(pid)) < plate.depth
             # IPython gives each `!command` a terminal and a session of its own. Everything descends from PID 1.
             closed = plate.opener in ancestors - {1} and kernel.has_ended(plate.session)
             if abandoned and (closed or plate.session in {os.getsid(0), *ancestors}):

@@ -22,10 +22,12 @@ from gpuleash.leash.channel import END, HURRY, Channel, Orders, Outcome, Started
 from gpuleash.leash.kernel import CATCHABLE, Inbox
 from gpuleash.leash.leftovers import Leftovers, Terms
 from gpuleash.leash.nameplate import LINGERING_NAME, Nameplate
+from gpuleash.leash.orphans import Orphans
 from gpuleash.leash.relay import SETTLE_SECONDS, STOP_REQUESTS, Relay, Warnings, Witness
 from gpuleash.leash.tree import Tree
-from gpuleash.model import Process, Turn
+from gpuleash.model import Process, Settings, Turn
 from gpuleash.node import proc
+from gpuleash.node.history import History
 
 NOTICE_SECONDS = 2.0
 WARNED_POLL_SECONDS = 0.5
@@ -95,6 +97,9 @@ class Keeper:
         return self._tree.statuses[self._command[0]]
 
     def keep(self) -> Outcome:
+        history, orders = History(shared=False), self._orders
+        settings = Settings(grace_seconds=orders.grace, kill_wait_seconds=orders.kill_wait)
+        orphans = Orphans(self._tree, history, settings, self._new_account) if orders.by_parent else None
         self._listen(0)
         while self._status is None and not self._let_go and proc.now() < self._deadline:
             if self._asked:
@@ -103,7 +108,11 @@ class Keeper:
                 self._warned = False
                 self._start_grace()
             else:
-                self._listen(min(self._deadline - proc.now(), WARNED_POLL_SECONDS if self._warned else math.inf))
+                pauses = [orphans.look() if orphans else math.inf, WARNED_POLL_SECONDS if self._warned else math.inf]
+                if self._status is None:
+                    self._listen(min(self._deadline - proc.now(), *pauses))
+        if orphans:
+            orphans.stop()
         self._witness.catch_up()
         if self._status is None or self._status < 0 or self._asked or self._relay.heard_of(STOP_REQUESTS):
             self._pass_on()
@@ -113,12 +122,15 @@ class Keeper:
         self._witness.fds, self._asked = [], []
         if (self._orders.for_a_person or os.isatty(2)) and terms.grace_ends > proc.now() + 2 * NOTICE_SECONDS:
             self._notice = proc.now() + NOTICE_SECONDS
-        account = self._account = Account(program_name(self._orders.command), self._command)
-        self._leftovers = Leftovers(self._tree, terms, account, self._attend)
+        account = self._account = self._new_account()
+        self._leftovers = Leftovers(self._tree, terms, account, history, self._attend)
         self._leftovers.end()
         return Outcome(
             self._status, account.lines, account.free, self._hurried, bool(account.in_use), account.gpu_is_in_use
         )
+
+    def _new_account(self) -> Account:
+        return Account(program_name(self._orders.command), self._command)
 
     def linger(self) -> None:
         """The run has returned, and has left a daemon that another run uses. End that once its last client has gone."""
@@ -178,7 +190,10 @@ class Keeper:
         all_had = relay.all_had_sigterm if told else -math.inf
 
         def untold(process: Process) -> bool:
-            return none_told or relay.was_left_out(process.pid, -(self._status or 0))
+            if none_told or relay.was_left_out(process.pid, -(self._status or 0)):
+                return True
+            # Once its holder has gone, it is asked to stop, unless that would only kill it as it acts on its Ctrl-C.
+            return self._let_go and (process.handles_term is not False or not relay.had_ctrl_c(process.pid))
 
         def had_sigterm(process: Process) -> bool:
             return process.started <= all_had or (command_had and process.key == self._command)

@@ -89,13 +89,11 @@ def _in_mask(pid: int, field: bytes, number: int) -> bool:
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
-def ancestors(pid: int) -> list[int]:
-    """Nearest first. Under hidepid, the last is the first that is another user's."""
-    found: list[int] = []
-    with contextlib.suppress(OSError):
-        while (process := proc.process(pid)) and (pid := process.ppid) not in (0, *found):
-            found.append(pid)
-    return found
+def shares_our_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def has_ended(pid: int) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from gpuleash.kill import loop
 from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
-from gpuleash.leash import kernel
 from gpuleash.leash.account import Account
 from gpuleash.leash.nameplate import Nameplate
 from gpuleash.leash.tree import Tree
@@ -31,16 +30,18 @@ class Terms(NamedTuple):
     untold: Callable[[Process], bool] = lambda process: False  # Still at its work, as nothing has asked it to stop.
     had_sigterm: Callable[[Process], bool] = lambda process: False
     failed: bool = False  # The command did, and not of a request to stop.
-    crashed: bool = False  # It failed of a signal.
+    crashed: bool = False  # It died of a signal that is no request to stop.
 
 
 class Leftovers(loop.Caller):
     """`attend` is called between scans, with the last turn. It returns True to cut the grace short."""
 
-    def __init__(self, tree: Tree, terms: Terms, account: Account, attend: Callable[[Turn], bool]) -> None:
+    def __init__(
+        self, tree: Tree, terms: Terms, account: Account, history: History, attend: Callable[[Turn], bool]
+    ) -> None:
         self._tree, self._terms, self._account, self._attend = tree, terms, account, attend
         self._examiner, self._connections = Examiner(), Connections()
-        self._loop = loop.Loop(self, History(shared=False))
+        self._loop = loop.Loop(self, history)
         self._settings = Settings(grace_seconds=terms.grace, kill_wait_seconds=terms.kill_wait)
         self._hook = Hook(name="run", time=proc.now())
         self._at_first: dict[Key, Process] = {}
@@ -123,5 +124,5 @@ def _in_other_runs(snapshot: Snapshot) -> frozenset[int]:
     clients = {
         pid for pids in snapshot.clients.values() for pid in pids if pid in snapshot.tree
     } - snapshot.processes.keys()
-    own = {os.getpid(), *kernel.ancestors(os.getpid())} if clients else set()
-    return frozenset(pid for pid in clients if any(map(Nameplate.read, set(kernel.ancestors(pid)) - own)))
+    own = {os.getpid(), *proc.ancestors(os.getpid())} if clients else set()
+    return frozenset(pid for pid in clients if any(map(Nameplate.read, set(proc.ancestors(pid)) - own)))

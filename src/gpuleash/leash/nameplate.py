@@ -25,7 +25,7 @@ class Nameplate(NamedTuple):
     def of_this_keeper(cls, holder: int) -> Nameplate:
         """Call it before leaving the holder's session."""
         session = os.getsid(0)
-        return cls(holder, session, [*kernel.ancestors(session), 0][0], len(kernel.ancestors(os.getpid())))
+        return cls(holder, session, [*proc.ancestors(session), 0][0], len(proc.ancestors(os.getpid())))
 
     @classmethod
     def read(cls, pid: int) -> Nameplate | None:

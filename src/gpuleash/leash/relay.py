@@ -88,6 +88,11 @@ class Relay:
         deaf = fatal == signal.SIGINT and kernel.ignores(pid, signal.SIGINT) and kernel.ignores(pid, signal.SIGQUIT)
         return deaf or not self._reached(pid, fatal)
 
+    def had_ctrl_c(self, pid: int) -> bool:
+        """Returns whether a SIGINT has reached the process, and it can act on that."""
+        has_come = self._reached(pid, signal.SIGINT) if self.heard_of((signal.SIGINT,)) else pid == self._command[0]
+        return signal.SIGINT in self._had and has_come and kernel.catches(pid, signal.SIGINT)
+
     def _last_heard(self, number: int) -> float:
         return max(self._witness.heard.get(number, -math.inf), self.keeper_heard.get(number, -math.inf))
 
@@ -109,7 +114,7 @@ class Warnings:
     """Slurm's signals. `sbatch --signal` sends the same ones as `scancel`, and then the job goes on."""
 
     def __init__(self) -> None:
-        self._ancestors = kernel.ancestors(os.getpid())
+        self._ancestors = proc.ancestors(os.getpid())
         # A container may clear the environment, and only a node with the hooks sets the mark.
         self._in_job = "SLURM_JOB_ID" in os.environ or bool(proc.mark_of(os.getpid()))
         self._senders: dict[int, set[int]] = {}

@@ -33,6 +33,8 @@ POLL_SECONDS = 0.5  # Without pidfds.
 _graces: dict[tuple[int, int], float] = {}  # By this process and its owner. A fork inherits the dict, and no tie.
 
 PARENT_AT_IMPORT = os.getppid()
+# Only a shell with job control gives a command a process group of its own, and itself ignores the terminal's stops.
+_TYPED_AT_IMPORT = kernel.ignores(PARENT_AT_IMPORT, signal.SIGTSTP) and not kernel.shares_our_group(PARENT_AT_IMPORT)
 
 _forking: tuple[int, object] | None = None
 _forked: tuple[int, object] | None = None
@@ -97,11 +99,14 @@ def tie_to_launcher(grace: float = 0) -> bool:
     """Get this process SIGKILLed `grace` seconds after the one that started it ends.
 
     Give a grace if it saves on SIGTERM: scancel kills a batch script at once, and with none this process goes too.
-    Returns False, and does nothing, under nohup or where the launcher is outside this PID namespace.
+    Returns False, and does nothing, under nohup, if it was typed into an interactive shell, which is no launcher, or
+    where the launcher is outside this PID namespace.
     If the launcher is known to have ended already, this process exits with status 1.
     """
     grace = check_seconds("grace", grace)
     if _NOHUP_AT_IMPORT or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN or os.getppid() == 0:
+        return False
+    if _TYPED_AT_IMPORT and not (_starter() or TORCHRUN in os.environ):
         return False
     launcher = _starter() or PARENT_AT_IMPORT
     if TORCHRUN in os.environ and _is_adopter(launcher):

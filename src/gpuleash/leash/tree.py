@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gpuleash.model import Process
 from gpuleash.node import proc
@@ -37,10 +37,13 @@ class Tree:
                 self.statuses[pid] = os.waitstatus_to_exitcode(status)
         return True
 
-    def look(self) -> list[Process]:
-        """The live descendants, parents first. One that is being born or adopted may be missed."""
+    def look(self, but: Collection[int] = ()) -> list[Process]:
+        """Returns the live descendants, parents first, without the children in `but` and all below those.
+
+        One that is being born or adopted may be missed.
+        """
         children_of = _listed_children if self._listed else _scanned_children()
-        found = self._confirmed(children_of(self._me), self._me)
+        found = self._confirmed([pid for pid in children_of(self._me) if pid not in but], self._me)
         for parent in found:
             children = self._confirmed(children_of(parent.pid), parent.pid)
             if children and proc.is_alive(*parent.key):  # Or the pid, and the children, may be a stranger's.
@@ -62,11 +65,7 @@ class Tree:
 
 
 def _listed_children(pid: int) -> list[int]:
-    try:
-        lists = [proc.read(f"/proc/{pid}/task/{tid}/children", whole=True) for tid in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
-    return list({int(child) for text in lists for child in (text or b"").split()})
+    return list(set(map(int, proc.list_of_children(pid).split())))
 
 
 def _scanned_children() -> Callable[[int], list[int]]:

@@ -35,6 +35,7 @@ def parse_environ(raw: bytes) -> dict[str, object]:
     return {
         "job": number(value(b"SLURM_JOB_ID")),
         "job_uid": number(value(b"SLURM_JOB_UID")),
+        "restarts": number(value(b"SLURM_RESTART_COUNT")) or 0,
         "cluster": decode(value(b"SLURM_CLUSTER_NAME")) or None,
         "gpus": decode(value(b"SLURM_JOB_GPUS") or value(b"SLURM_STEP_GPUS")),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection
 
 from gpuleash.model import gpu_numbers
@@ -68,6 +69,7 @@ class Readings:
         self.problem = ""  # Why NVML says nothing.
         self.is_absent = False  # It is not installed.
         self.latest: list[Gpu] = []
+        self._smi_numbers: dict[int, int] = {}
         self.as_of = 0.0  # The latest reading is no older than this.
 
     def open(self) -> None:
@@ -105,7 +107,19 @@ class Readings:
             if self.problem != LATE:
                 self.close()
         self._read_at = proc.now()
+        self._smi_numbers |= {gpu.minor: index for index, gpu in enumerate(self.latest) if gpu.minor is not None}
         return self.latest
+
+    def smi_numbers(self) -> dict[int, int]:
+        """Returns nvidia-smi's number for each /dev/nvidiaN that NVML has named. With no NVML there is only N."""
+        if self.is_absent:
+            return {minor: minor for minor in gpu_numbers(os.listdir("/dev"))}
+        return dict(self._smi_numbers)
+
+    @property
+    def helper(self) -> int | None:
+        """The pid of the child that asks NVML."""
+        return self._session.pid if self._session else None
 
     @property
     def was_opened(self) -> bool:

@@ -10,6 +10,8 @@ from gpuleash.node.proc import GONE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
     from gpuleash.node.deadline import Pace
 
 BUILT_IN = ("kfd", "dxg")  # AMD, and any GPU under WSL.
@@ -17,10 +19,17 @@ NVIDIA_MAJOR = 195
 MOST_GPU_MINORS = 248  # Above are nvidiactl and nvidia-modeset.
 
 
-def label(devices: frozenset[str] | set[str]) -> str:
-    """`GPU 0, 3`, or failing that `/dev/nvidiactl`."""
-    numbers = gpu_numbers(devices)
-    return f"GPU {', '.join(map(str, numbers))}" if numbers else ", ".join(f"/dev/{n}" for n in sorted(devices))
+def label(devices: Iterable[str], smi_numbers: Mapping[int, int]) -> str:
+    """Returns `GPU 0, 3`, as nvidia-smi counts, or where that is not known `/dev/nvidia0` or `/dev/nvidiactl`."""
+    minors = gpu_numbers(devices := sorted(devices))
+    if minors and all(minor in smi_numbers for minor in minors):
+        return f"GPU {', '.join(map(str, sorted(smi_numbers[minor] for minor in minors)))}"
+    return ", ".join(f"/dev/{name}" for name in [f"nvidia{minor}" for minor in minors] or devices)
+
+
+def label_of(minors: Iterable[int], smi_numbers: Mapping[int, int]) -> str:
+    """Returns the same, for the N of each /dev/nvidiaN."""
+    return label([f"nvidia{minor}" for minor in minors], smi_numbers)
 
 
 class Devices:
@@ -52,6 +61,12 @@ class Devices:
         directory, _, base = path.removesuffix(" (deleted)").rpartition("/")
         named = base in self._by_base or base.startswith("nvidia")
         return path.startswith("/") and (not directory or (named and "/dev/" in f"{directory}/"))
+
+    def may_be_in_maps(self, maps: bytes) -> bool:
+        """Returns whether the text of /proc/PID/maps has a path that may be a GPU's."""
+        if not (b"/dev/" in maps or b" /\n" in maps or b" (deleted)\n" in maps):
+            return False
+        return any(self.may_be_one(os.fsdecode(line.split(None, 5)[-1])) for line in maps.splitlines())
 
     def identify(self, path: str, info: os.stat_result) -> str | None:
         """The device's name under the node's /dev, or None if the file is no GPU."""

@@ -12,7 +12,7 @@ GONE = (FileNotFoundError, ProcessLookupError)
 PF_EXITING = 0x4
 PF_FORKNOEXEC = 0x40
 PF_KTHREAD = 0x200000
-SIGTERM_BIT = 1 << 14
+SIGHUP_BIT, SIGTERM_BIT = 1 << 0, 1 << 14
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # Its inode is the same on every Linux.
 READ_BYTES = 16384
 UNKNOWN_ID = 65534  # Nobody: what the kernel itself shows for an id that it cannot name.
@@ -105,6 +105,7 @@ def parse_status(pid: int, raw: bytes, mark: int = 0) -> Process:
         is_thread=int(field(b"\nTgid:") or pid) != pid,
         contained=b"\t" in raw.partition(b"\nNSpid:\t")[2].partition(b"\n")[0],
         handles_term=bool((int(caught, 16) | int(blocked, 16)) & SIGTERM_BIT) if caught and blocked else None,
+        ignores_hangup=bool(int(field(b"\nSigIgn:") or b"0", 16) & SIGHUP_BIT),
         wakes=switches if switches and not zombie else None,
     )
 
@@ -155,6 +156,26 @@ def children(pid: int) -> list[int]:
         return list(map(int, (read(f"/proc/{pid}/task/{pid}/children", whole=True) or b"").split()))
     except OSError:
         return []
+
+
+def list_of_children(pid: int) -> bytes:
+    """Returns the pids of the children of all its threads, with spaces. It is empty if they cannot be read."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+        return b"".join(read(f"/proc/{pid}/task/{thread}/children", whole=True) or b"" for thread in threads)
+    except OSError:
+        return b""
+
+
+def ancestors(pid: int) -> list[int]:
+    """Returns their pids, nearest first. Under hidepid, the last is the first that is another user's."""
+    found: list[int] = []
+    try:
+        while (one := process(pid)) and (pid := one.ppid) not in (0, *found):
+            found.append(pid)
+    except OSError:
+        pass
+    return found
 
 
 def kernel_threads() -> list[int]:

@@ -23,6 +23,7 @@ FORGOTTEN = "FORGOTTEN"  # The controller answered, and no longer knows the job.
 # squeue refuses a whole list that has such an id. srun --no-allocate makes them up, and users can set any.
 FIRST_UNKNOWN_ID = 1 << 31
 ESLURM_INVALID_JOB_ID = 2017
+COLUMNS = "JobID:|,State:|,UserID:|,EndTime:|,StartTime:|,RestartCnt:|"
 
 
 class ControllerError(Exception):
@@ -35,6 +36,7 @@ class JobRow(NamedTuple):
     uid: int
     end_time: int | None  # Unix time.
     start_time: int | None
+    restarts: int
 
 
 class NodeState(NamedTuple):
@@ -137,7 +139,12 @@ def _answer(row: JobRow, asked: float) -> JobAnswer:
     boot = time.time() - proc.now()
     started = row.start_time - boot if row.start_time and row.state != "PENDING" else None
     ended = min(asked, row.end_time - boot) if row.end_time else None
-    return JobAnswer(state=row.state, over=row.state in OVER, asked=asked, started=started, ended=ended)
+    over = row.state in OVER
+    return JobAnswer(state=row.state, over=over, asked=asked, started=started, ended=ended, restarts=row.restarts)
+
+
+def _unix_time(shown: str) -> int | None:
+    return int(shown) if shown.isdigit() else None
 
 
 class _Commands:
@@ -148,11 +155,11 @@ class _Commands:
         return programs.run(command, self._deadline - time.monotonic(), self._env)
 
     def _squeue(self, *selection: str) -> list[JobRow]:
-        listing = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%A %T %U %e %S", *selection)
-        rows = (line.split() for line in listing.splitlines())
+        listing = self._run("squeue", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}", *selection)
+        rows = (line.rstrip("|").split("|") for line in listing.splitlines())
         return [
-            JobRow(int(job), state, int(uid), *(int(time) if time.isdigit() else None for time in (end, start)))
-            for job, state, uid, end, start in rows
+            JobRow(int(job), state, int(uid), _unix_time(end), _unix_time(start), int(restarts))
+            for job, state, uid, end, start, restarts in rows
         ]
 
     def jobs(self, ids: list[int]) -> list[JobRow]:
@@ -205,4 +212,4 @@ class _Pyslurm:
 
 
 def _row(job: Any) -> JobRow:
-    return JobRow(job.id, job.state, job.user_id, job.end_time, job.start_time)
+    return JobRow(job.id, job.state, job.user_id, job.end_time, job.start_time, job.requeue_count or 0)

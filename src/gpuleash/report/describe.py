@@ -61,7 +61,7 @@ def _entry(decision: Decision, snapshot: Snapshot) -> Entry:
         "action": decision.action,
         "row": decision.evidence,
         "reason": decision.reason,
-        "why": why(decision),
+        "why": why(decision, snapshot),
         "pid": process.pid,
         "start": process.start,
         "ppid": process.ppid,

@@ -72,12 +72,12 @@ class Events:
             self._log.record("signal", message, signal=name, pids=each, job=job, array=array, mode="enforce")
         self._log.flush()
 
-    def survivors(self, survivors: Sequence[Decision]) -> None:
+    def survivors(self, survivors: Sequence[Decision], snapshot: Snapshot) -> None:
         for decision in survivors:
             process = decision.process
             if self._history.add(process.key, "survivor"):
                 held = decision.pins or decision.devices
-                holds = f", and holds {label(held)}" if held else ""
+                holds = f", and holds {label(held, snapshot.smi_numbers)}" if held else ""
                 self._log.record(
                     "survivor", f"pid {process.pid} of {owner_name(decision.job, None)} outlived SIGKILL{holds}",
                     pid=process.pid, job=decision.job, uid=process.uid, row=decision.evidence,
@@ -89,5 +89,5 @@ class Events:
         hook, seconds = snapshot.hook, snapshot.now - snapshot.hook.time
         if leftovers and seconds > NOTICED_SECONDS and hook.precedes_work:
             devices = frozenset().union(*(decision.pins for decision in leftovers))
-            message = f"job {hook.job} waited {seconds:.0f} s for leftovers on {label(devices)}"
+            message = f"job {hook.job} waited {seconds:.0f} s for leftovers on {label(devices, snapshot.smi_numbers)}"
             self._log.record("waited", message, job=hook.job, seconds=round(seconds, 2), gpus=gpu_numbers(devices))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuleash.model import KILL, Decision, Running, Turn
 from gpuleash.node import records
+from gpuleash.node.gpus import label_of
 from gpuleash.report import trespass
 from gpuleash.report.describe import user_name
 from gpuleash.report.events import NOTICED_SECONDS
@@ -19,7 +20,7 @@ class Greeting:
     def __init__(self, waited_for: Sequence[Decision], running: Mapping[int, Running], turn: Turn) -> None:
         self._running, self._turn, self._snapshot = running, turn, turn.snapshot
         self._seconds = turn.snapshot.now - turn.snapshot.hook.time if waited_for else 0.0
-        self._waited_for = counted(waited_for, "that earlier jobs left behind") if waited_for else ""
+        self._waited_for = counted(waited_for, "that earlier jobs left behind", turn.snapshot) if waited_for else ""
         self._path = records.busy_path(turn.snapshot.hook.job)
 
     def leave_for_first_step(self, unfinished: bool) -> None:
@@ -52,7 +53,8 @@ class Greeting:
             process = holder.process
             whose = f"user {user_name(process.uid, snapshot) or process.uid}, {owner_name(holder.job, None)}"
             for gpu in self._not_given_to_it(holder) & own:
-                lines[gpu] = f"GPU {gpu} is already held by pid {process.pid} ({whose}). Tell the node's admin."
+                named = label_of([gpu], snapshot.smi_numbers)
+                lines[gpu] = f"{named} is already held by pid {process.pid} ({whose}). Tell the node's admin."
         return [lines[gpu] for gpu in sorted(lines)]
 
     def _is_staying(self, holder: Decision) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpuleash.model import CANNOT_SEE, END, REPORT, TRESPASS, Decision, Key, Running, Snapshot, Turn
 from gpuleash.node.gpu_memory import may_pin, unexplained_mib
+from gpuleash.node.gpus import label_of
 from gpuleash.node.history import History
 from gpuleash.node.nvml import Gpu
 from gpuleash.report import trespass
@@ -40,7 +41,8 @@ def log_trespasses(turn: Turn, running: Mapping[int, Running], history: History,
     for job, decisions in new.items():
         uid, pids = decisions[0].process.uid, [each.process.pid for each in decisions]
         on, user = sorted({gpu for each in decisions for gpu in taken[each.process.key]}), user_name(uid, turn.snapshot)
-        message = f"job {job} of user {user or uid} is on GPU {', '.join(map(str, on))}, which it was not given"
+        named = label_of(on, turn.snapshot.smi_numbers)
+        message = f"job {job} of user {user or uid} is on {named}, which it was not given"
         log.record("trespass", message, job=job, uid=uid, user=user, gpus=on, pids=pids)
 
 
@@ -76,6 +78,6 @@ def say_what_nvml_shows(readings: Sequence[Gpu], snapshot: Snapshot, log: Log) -
     for gpu in readings:
         held = any(may_pin(process.devices, gpu.minor) for process in snapshot.processes.values())
         if gpu.problem:
-            log.notice(f"NVML cannot read {'one GPU' if gpu.minor is None else f'GPU {gpu.minor}'}: {gpu.problem}")
+            log.notice(f"NVML cannot read GPU {gpu.smi_index}: {gpu.problem}")
         elif not held and (mib := unexplained_mib(gpu) or 0) > TOLERANCE_MIB:
-            log.notice(f"GPU {gpu.minor} has {mib} MiB in use, and no process on this node was found to hold it")
+            log.notice(f"GPU {gpu.smi_index} has {mib} MiB in use, and no process on this node was found to hold it")

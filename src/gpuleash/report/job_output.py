@@ -34,6 +34,7 @@ WHAT_AND_ADVICE = {
     "step-over": ("that {step} left behind", HOW_TO_KEEP),
     "task-crashed": ("that task {task} on {node} of {step} left behind when it failed", HOW_TO_KEEP),
     "dead-rank": ("that a dead rank of {step} left behind", HOW_TO_KEEP),
+    "parent-gone": ("of {step} whose parent had gone", HOW_TO_KEEP),
     "hidden-task": (
         "of {step} that Slurm's signals could not reach",
         "Slurm cannot see a process with a space in its name: rename the script.",
@@ -103,7 +104,7 @@ class JobOutput:
         if leftovers and late and self._hook.precedes_work and self._has_stderr and not self._has_said_waiting:
             first, self._has_said_waiting = leftovers[0], True
             whose = owner_name(first.job, first.step.name if first.step else None)
-            say_on_stderr(f"waiting for {counted(leftovers, f'that {whose} left behind')} to go.")
+            say_on_stderr(f"waiting for {counted(leftovers, f'that {whose} left behind', snapshot)} to go.")
 
     def holds_up_the_caller(self, turn: Turn) -> bool:
         undecided = any(self._may_yet_finish(each, turn.snapshot) for each in self._to_go_with_the_job(turn))
@@ -167,7 +168,8 @@ class JobOutput:
             return
         settings, enforced = kept[0].settings, kept[0].settings.mode == "enforce"
         whose = f"the script of job {step.job}" if step.name == "batch" else owner_name(step.job, step.name)
-        what = counted(self._yet_to_be(TOLD if enforced else WARNED, kept, snapshot), f"that {whose} left behind")
+        untold = self._yet_to_be(TOLD if enforced else WARNED, kept, snapshot)
+        what = counted(untold, f"that {whose} left behind", snapshot)
         fate = "will be ended with the job" if enforced else "would be ended with the job under Mode=enforce"
         advice = _advice_for_a_script(step.job, snapshot) if step.name == "batch" else ""
         say_on_stderr(f"{what} {fate}, after up to {settings.grace_seconds:g} s to finish. {advice}".rstrip())
@@ -265,15 +267,15 @@ def _line(pattern: str, group: list[Decision], snapshot: Snapshot) -> str:
     tasks = ", ".join(map(str, sorted({each.process.task for each in group})))
     whose = owner_name(first.job, step.name if step else None)
     what = what.format(step=whose, task=tasks, node=step and step.node, job=first.job)
-    said = pattern.format(what=counted(group, what))
+    said = pattern.format(what=counted(group, what, snapshot))
     # A cgroup keeps nothing.
     return said if advice == HOW_TO_KEEP and snapshot.site.cgroup else f"{said} {advice}".rstrip()
 
 
-def counted(decisions: Sequence[Decision], what: str) -> str:
+def counted(decisions: Sequence[Decision], what: str, snapshot: Snapshot) -> str:
     """With the GPUs that they pin or, failing those, a name, so that the user knows what is meant."""
     pinned = frozenset[str]().union(*(each.pins for each in decisions))
-    detail = label(pinned) if pinned else decisions[0].process.name if decisions else ""
+    detail = label(pinned, snapshot.smi_numbers) if pinned else decisions[0].process.name if decisions else ""
     return f"{processes(len(decisions))} {what} ({detail})"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuleash.model import END, NEVER, Decision
+from gpuleash.model import END, NEVER, Decision, Snapshot
 
 ENDED, FINISHED, WOULD_END, LEFT = "ended", "finished", "would-end", "left"
 VERBS = {ENDED: "ended", FINISHED: "let finish", WOULD_END: "would end", LEFT: "could not yet end"}
@@ -30,6 +30,7 @@ REASONS = {
     "step-over": "its step is over",
     "job-over": "its job is over",
     "adopted-job-over": "every job that its user had here when it began is over, and Unowned=adopt",
+    "parent-gone": "it has lost its parent, or is below a process that has, and ReapAt=parent",
     "user-asked": "it is an orphan, and its user ran `gpuleash reap --orphans`",
     "unowned": "no job is known to have started it",
     "user-has-no-job": "no job started it, its user has no job on this node, and Unowned=reap",
@@ -37,7 +38,7 @@ REASONS = {
 }
 
 
-def why(decision: Decision) -> str:
+def why(decision: Decision, snapshot: Snapshot) -> str:
     """The reason in words. Of what no step explains, they also tell a crashed run from one that is only detached."""
     if decision.claimed_by:
         return (
@@ -50,8 +51,10 @@ def why(decision: Decision) -> str:
     if decision.process.exiting and decision.pins:
         return "it is exiting, and its GPU is not free until it has gone"
     has_crashed = decision.is_dead_ranks_worker or decision.dead_end_at < NEVER
+    if decision.reason == "unowned" and not snapshot.site.conf:  # There is no Slurm, and so there are no jobs.
+        return "it is a worker of a trainer that has crashed" if has_crashed else "nothing shows that its run is over"
     if has_crashed and decision.reason in ("unowned", "job-not-over", "kept-for-job", "adopted", "orphan"):
-        return f"it is a worker of a run that has crashed, but {REASONS[decision.reason]}"
+        return f"its trainer has crashed, but {REASONS[decision.reason]}"
     return REASONS[decision.reason]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 
@@ -39,7 +38,7 @@ class FullScan:
         self._has_sought_gpu_order = site.minors is not None
         self._gpu_order_awaits_nvml = False
         self._adopters: frozenset[int] | None = None
-        self._started_from = _ancestors()
+        self._started_from = set(proc.ancestors(os.getpid()))
         self._helpers: set[Key] = set()
         self._read_settings()
 
@@ -58,7 +57,8 @@ class FullScan:
 
     def with_gpu_memory(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot, with NVML's latest reading, if it has been asked."""
-        return snapshot.but(memory=self._listed.memory(self.nvml.latest, snapshot))
+        memory = self._listed.memory(self.nvml.latest, snapshot)
+        return snapshot.but(memory=memory, smi_numbers=self.nvml.smi_numbers())
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
         """The same processes, with their clients, the settings and the records as they are now."""
@@ -124,12 +124,3 @@ class FullScan:
 def _may_be_adopted(process: Process, snapshot: Snapshot) -> bool:
     parent = snapshot.tree.get(process.ppid)
     return parent is not None and parent.uid != process.uid and not parent.is_stepd
-
-
-def _ancestors() -> set[int]:
-    found, pid = set(), os.getppid()
-    with contextlib.suppress(OSError):
-        while pid > 1 and pid not in found and (process := proc.process(pid)):
-            found.add(pid)
-            pid = process.ppid
-    return found

@@ -10,9 +10,10 @@ from gpuleash.scan.walk import Walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 
     from gpuleash.node.examine import Examiner
+    from gpuleash.scan.surroundings import Surroundings
 
 MOST_NEIGHBOURS = 32
 
@@ -29,6 +30,7 @@ class QuickScan:
         self.sought: frozenset[int] = frozenset()  # The steps that the last scan looked at.
         self.running_jobs_sought: set[int | None] | None = None  # Once it is set, other running steps are passed over.
         self._examiner: Examiner | None = None
+        self._surroundings: Surroundings | None = None
         self._earlier: dict[int, Process] = {}  # What the last scan found.
 
     def read_records(self, snapshot: Snapshot) -> Snapshot:
@@ -44,13 +46,19 @@ class QuickScan:
         steps = snapshot.records.steps
         everything = hook.looks_at_tasks and self.running_jobs_sought is None
         self.sought = frozenset(step.id for step in steps.values() if self._seeks(step, snapshot))
-        seeks_unmarked = self._seeks_unmarked if hook.unmarked or hook.after_sigkill else None
-        walk.run(steps, self.sought, snapshot.live, seeks_unmarked, everything, _neighbours(snapshot))
+        self._find(snapshot, everything)
         processes = self._examine(snapshot, everything) if walk.found or self._examiner else {}
         settled = walk.complete and not self._one_is_slipping_away(processes, snapshot)
         self._earlier = processes
         snapshot = snapshot.but(devices=self._examiner.device_names) if self._examiner else snapshot
         return snapshot.but(now=proc.now(), processes=processes, tree={**walk.tree, **processes}, settled=settled)
+
+    def _find(self, snapshot: Snapshot, everything: bool) -> None:
+        hook, steps = snapshot.hook, snapshot.records.steps
+        seeks_unmarked = self._seeks_unmarked if hook.unmarked or hook.after_sigkill else None
+        self.walk.run(steps, self.sought, snapshot.live, seeks_unmarked, everything, _neighbours(snapshot))
+        if hook.glances_first:
+            self.walk.narrow_to(self._around_the_holders(snapshot))
 
     def _seeks(self, step: Step, snapshot: Snapshot) -> bool:
         if snapshot.hook.needs_the_controller and snapshot.hook.only_uid != step.uid:
@@ -66,12 +74,22 @@ class QuickScan:
             return uid == hook.only_uid
         return hook.daemons or self.known.is_a_person(uid)
 
+    def _around_the_holders(self, snapshot: Snapshot) -> Collection[int]:
+        """What an ended step has left, or a sweep has taken note of, is looked at whether it holds a GPU or not."""
+        from gpuleash.node.gpus import Devices
+        from gpuleash.scan.surroundings import Surroundings
+
+        self._surroundings = self._surroundings or Surroundings(Devices(snapshot.settings.devices))
+        found, noted = self.walk.found, {name.partition(".")[0] for name in records.names("claims")}
+        left = (pid for pid, each in found.items() if snapshot.marked_step(each) and each.step_id not in snapshot.live)
+        return self._surroundings.narrow(found, {*left, *(pid for pid in found if str(pid) in noted)})
+
     def _examine(self, snapshot: Snapshot, everything: bool) -> dict[int, Process]:
         from gpuleash.node.examine import Examiner
 
         self._examiner = self._examiner or Examiner(snapshot.settings.devices)
         steps = snapshot.records.steps
-        reads_running_jobs = snapshot.hook.request or snapshot.hook.watches_ranks or everything
+        reads_running_jobs = snapshot.hook.request or snapshot.hook.watches_orphans or everything
         passed_over = frozenset(() if reads_running_jobs else (steps[id].job for id in snapshot.live))
         # A daemon may hand a later job's environment to what it starts for that job.
         reads_all = everything or len({step.job for step in steps.values()} | set(snapshot.records.jobs)) > 1

@@ -9,7 +9,7 @@ from gpuleash.node import accounts, proc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Collection, Iterable, Mapping
 
 MOST_ROUNDS = 64
 WIDEST_WINDOW = 4096  # Past this many new pids, listing /proc again is cheaper than trying each.
@@ -78,7 +78,9 @@ class Walk:
         self._steps, self._sought, self._seeks_unmarked, self._everything = steps, sought, seeks_unmarked, everything
         self._sought_stepds = {steps[step].stepd for step in sought}
         self._other_stepds = set() if everything else {steps[step].stepd for step in live} - self._sought_stepds
-        if self._listed_for != (sought, sought & live) or proc.now() > self._listed_at + LIST_SECONDS:
+        is_stale = proc.now() > self._listed_at + LIST_SECONDS
+        self._has_just_listed = is_stale or self._listed_for != (sought, sought & live)
+        if self._has_just_listed:
             self._listed_for, self._listed_at, self._newest = (sought, sought & live), proc.now(), 0
         earlier = list(self.found)
         self.found, self.tree, self.denied = {}, {}, 0
@@ -88,6 +90,11 @@ class Walk:
         for pid in earlier:
             self._visit(pid)
         self.complete = self._follow_new_pids()
+
+    def narrow_to(self, pids: Collection[int]) -> None:
+        """Forget the rest of what was found, until /proc is next listed."""
+        self.found = {pid: self.found[pid] for pid in pids}
+        self._listed_at = proc.now() if self._has_just_listed else self._listed_at  # The narrowing took time too.
 
     def _follow_new_pids(self) -> bool:
         """Returns whether it caught up with them.

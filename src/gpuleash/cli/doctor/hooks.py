@@ -45,7 +45,7 @@ def _gains_beside_cgroups(patient: Patient) -> Findings:
         "over ssh and that pam_slurm_adopt did not catch, and prove that GPU memory was released"
     )
     chosen = patient.settings
-    if chosen and (chosen.reap_at != "rank" or chosen.unowned == "report"):
+    if chosen and (chosen.reap_at not in ("rank", "parent") or chosen.unowned == "report"):
         yield ok(f"for dead ranks and ssh, put the two lines ReapAt=rank and Unowned=adopt in {patient.settings_path}")
 
 

@@ -126,9 +126,7 @@ def nvml(patient: Patient) -> Findings:
         return
     for gpu in gpus:
         if gpu.problem:
-            yield warning(
-                f"NVML cannot read {'one GPU' if gpu.minor is None else f'GPU {gpu.minor}'}: {gpu.problem}", fix
-            )
+            yield warning(f"NVML cannot read GPU {gpu.smi_index}: {gpu.problem}", fix)
     yield ok(f"NVML answers. GPUs that it reads: {sum(not gpu.problem for gpu in gpus)}")
 
 

@@ -112,7 +112,7 @@ def _result(event: Event, gpus: list[int]) -> Result:
     if outcome != WOULD_END:
         return Result(outcome, processes, fields.by_gpu(event["reclaimed_mib"]))
     # A release that logs no `reap_at` logs a dead rank only where ReapAt=rank is in force.
-    if event.get("reason") == DEAD_RANK and event.get("reap_at", "rank") != "rank":
+    if event.get("reason") == DEAD_RANK and event.get("reap_at", "rank") not in ("rank", "parent"):
         outcome = RANK_WOULD_END
     # For a holder of only nvidiactl, older releases logged what other leaks held on every GPU.
     held = {gpu: mib for gpu, mib in fields.by_gpu(event["held_mib"]).items() if gpu in gpus}

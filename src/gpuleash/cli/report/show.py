@@ -46,7 +46,7 @@ TABLES: dict[str, tuple[str, Labels]] = {
             "NAMES": lambda row: listed(row["names"]),
         },
     ),
-    "by_gpu": ("By GPU", {"NODE": lambda row: row["node"], "GPU": lambda row: row["gpu"]}),
+    "by_gpu": ("By GPU", {"NODE": lambda row: row["node"], "DEVICE": lambda row: f"/dev/nvidia{row['gpu']}"}),
 }
 WORKED: Labels = {"USER": user, "SCRIPT": lambda row: row["script"], "LAST JOB": job, "ON": lambda row: row["node"]}
 PAGE_ROWS = 1000  # A table is laid out in memory, so a longer one is printed in parts.

@@ -18,7 +18,7 @@ from gpuleash.hooks.sweep import Sweep
 from gpuleash.kill import drain, loop, owner, rule
 from gpuleash.model import CANNOT_SEE, END, KILL, REPORT, SPARE, Decision, Snapshot, gpu_numbers
 from gpuleash.node import deadline, gpu_memory, nvml, proc, settings_file
-from gpuleash.node.gpus import Devices
+from gpuleash.node.gpus import Devices, label_of
 from gpuleash.node.slurm import ControllerError
 from gpuleash.report import health, trespass
 from gpuleash.report.describe import Entry, describe, user_name
@@ -63,7 +63,7 @@ def take() -> Document:
         event["message"] for event in sweep.log.events if session.problem not in event["message"] or not session.problem
     ]
     notices += [*gaps, *snapshot.records.problems]
-    notices += [f"NVML cannot read one GPU: {gpu.problem}" for gpu in readings if gpu.minor is None]
+    notices += [f"NVML cannot read GPU {gpu.smi_index}: {gpu.problem}" for gpu in readings if gpu.minor is None]
     by_minor = {gpu.minor: gpu for gpu in readings if gpu.minor is not None}
     numbers = {*by_minor, *gpu_numbers(Devices(chosen.devices).files), *(gpu for each in holders for gpu in each["on"])}
     return {
@@ -71,6 +71,7 @@ def take() -> Document:
         "node": hook.node,
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "mode": chosen.mode,
+        "slurm": snapshot.site.conf is not None,
         "complete": not (unseen or gaps),
         "leftovers": health.count_leftover_holders(decisions),
         "overdue": sum(_is_overdue(each, snapshot) for each in decisions),
@@ -170,6 +171,7 @@ def _gpu(gpu: nvml.Gpu, holders: list[Entry], snapshot: Snapshot, allocations: l
     return {
         "gpu": gpu.minor,
         "index": gpu.smi_index,
+        "label": label_of([gpu.minor or 0], snapshot.smi_numbers),
         "allocated": [{"job": job.job, "uid": job.uid, "user": user_name(job.uid, snapshot)} for job in owners],
         "uuid": gpu.uuid or None,
         "name": gpu.name or None,

@@ -72,8 +72,8 @@ def main(args: argparse.Namespace) -> int:
 def _summary(document: Document) -> str:
     if not document["leftovers"]:
         return "No leftover holds a GPU." if document["complete"] else "No leftover was seen to hold a GPU."
-    on = [str(gpu["gpu"]) for gpu in document["gpus"] if any(group["verdict"] == END for group in gpu["holders"])]
-    said = f"Leftovers that hold a GPU: {document['leftovers']}" + (f", on GPU {', '.join(on)}." if on else ".")
+    on = [gpu["label"] for gpu in _in_order(document) if any(group["verdict"] == END for group in gpu["holders"])]
+    said = f"Leftovers that hold a GPU: {document['leftovers']}" + (f", on {', '.join(on)}." if on else ".")
     return said if document["overdue"] else f"{said} None pins one after its grace."
 
 
@@ -85,21 +85,19 @@ def _take(question: None) -> Document | str:
 
 
 def _show(document: Document) -> None:
-    for gpu in document["gpus"]:
+    for gpu in _in_order(document):
         nobody = "no holder" if document["complete"] else "no holder seen"
         facts = filter(
-            None, [gpu["name"], _index(gpu), _memory(gpu), _allocation(gpu), None if gpu["holders"] else nobody]
+            None, [gpu["name"], _device(gpu), _memory(gpu), _allocation(gpu), None if gpu["holders"] else nobody]
         )
-        tables.say(
-            Styled(f"GPU {gpu['gpu']}", "bold"), *(f"{',' if n else ':'} {fact}" for n, fact in enumerate(facts))
-        )
-        _holders(gpu["holders"])
+        tables.say(Styled(gpu["label"], "bold"), *(f"{',' if n else ':'} {fact}" for n, fact in enumerate(facts)))
+        _holders(gpu["holders"], document)
         for remark in _remarks(gpu, document):
             tables.say(f"  {remark}")
     if others := document["other_holders"]:
         devices = sorted({f"/dev/{device}" for group in others for device in group["devices"]})
         tables.say(Styled(", ".join(devices), "bold"), ": held with no sign of which GPU")
-        _holders(others)
+        _holders(others, document)
     elif not document["gpus"]:
         tables.say("This node has no /dev/nvidia0 or the like, and no process was seen to hold a GPU.")
     if notes := list(_notes(document)):
@@ -108,8 +106,13 @@ def _show(document: Document) -> None:
         tables.say(note)
 
 
-def _index(gpu: Document) -> str | None:
-    return None if gpu["index"] is None else f"number {gpu['index']} in nvidia-smi"
+def _in_order(document: Document) -> list[Document]:
+    """Returns the GPUs as nvidia-smi lists them."""
+    return sorted(document["gpus"], key=lambda gpu: (gpu["index"] is None, gpu["index"] or 0))
+
+
+def _device(gpu: Document) -> str | None:
+    return None if gpu["index"] is None else f"/dev/nvidia{gpu['gpu']}"
 
 
 def _allocation(gpu: Document) -> str | None:
@@ -123,22 +126,24 @@ def _memory(gpu: Document) -> str | None:
     return gpu["problem"] or ("its memory is the system's" if gpu["unified"] else None)
 
 
-def _holders(groups: list[Document]) -> None:
-    rows = [
-        [
-            *(group["pid"], group["count"], group["name"], group["user"] or group["uid"], group["job"], group["step"]),
-            *(tables.duration(group["age_seconds"]), tables.size(group["rss_mib"])),
-            *(Styled(group["verdict"], STYLES.get(group["verdict"], "")), _why(group)),
-        ]
-        for group in groups
-    ]
-    if rows:
-        tables.table(HEADINGS, rows, right=("PID", "COUNT", "AGE", "RAM"), indent=2)
+def _holders(groups: list[Document], document: Document) -> None:
+    headings = [each for each in HEADINGS if document["slurm"] or each not in ("JOB", "STEP")]
+    if rows := [[row[heading] for heading in headings] for row in map(_row, groups)]:
+        tables.table(headings, rows, right=("PID", "COUNT", "AGE", "RAM"), indent=2)
     for group in groups:
         if group["reap"] and group["command"]:
             tables.say(f"  Pid {group['pid']} runs: {group['command']}")
         if group["reap"]:
             tables.say(f"  To end {'it' if group['count'] == 1 else 'those ' + str(group['count'])}: {group['reap']}")
+
+
+def _row(group: Document) -> dict[str, object]:
+    cells = [
+        *(group["pid"], group["count"], group["name"], group["user"] or group["uid"], group["job"], group["step"]),
+        *(tables.duration(group["age_seconds"]), tables.size(group["rss_mib"])),
+        *(Styled(group["verdict"], STYLES.get(group["verdict"], "")), _why(group)),
+    ]
+    return dict(zip(HEADINGS, cells))
 
 
 def _why(group: Document) -> str:
@@ -164,7 +169,7 @@ def _remarks(gpu: Document, document: Document) -> Iterator[str]:
     # A daemon such as nvidia-persistenced holds every GPU, and explains no memory.
     users = any(group["job"] or is_ordinary(group["uid"], accounts.uid_min()) for group in gpu["holders"])
     if not users and (gpu["unexplained_mib"] or 0) > TOLERANCE_MIB:
-        yield f"{gpu['unexplained_mib']} MiB are in use, and no job or user was seen to hold them."
+        yield f"{gpu['unexplained_mib']} MiB are in use, and no user was seen to hold them."
 
 
 def _file_of_mode(document: Document) -> str:

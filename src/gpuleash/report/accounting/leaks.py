@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from gpuleash.model import LONG_AGO, TERM, WORKED, Decision, Hook, Key, Note, Snapshot, Turn, device_set, gpu_numbers
 from gpuleash.node import proc
 from gpuleash.node.gpu_memory import Readings, may_pin
-from gpuleash.node.gpus import label
+from gpuleash.node.gpus import label, label_of
 from gpuleash.node.history import LOGGED, History
 from gpuleash.report.accounting import open_leaks
 from gpuleash.report.accounting.open_leaks import Leak
@@ -213,7 +213,8 @@ class Accounting:
         reclaimed = {str(each.gpu): each.reclaimed_mib for each in releases if each.reclaimed_mib is not None}
         facts = _facts(leak, turn.snapshot)
         whose = f"{owner_name(leak['job'], leak['step'])}, user {facts['user'] or leak['uid']}"
-        message = f"{VERBS[outcome]} {processes(len(members))} of {whose}" + (f" ({label(pinned)})" if pinned else "")
+        message = f"{VERBS[outcome]} {processes(len(members))} of {whose}"
+        message += f" ({label(pinned, turn.snapshot.smi_numbers)})" if pinned else ""
         message += f", and {sum(reclaimed.values())} MiB came back" if reclaimed else ""
         self._log.record(
             "leak",
@@ -229,10 +230,11 @@ class Accounting:
             members=list(members),
         )
         for release in releases:
-            self._log_release(release, [key[0] for key in members if may_pin(self._pins.get(key, ()), release.gpu)])
+            holders = [key[0] for key in members if may_pin(self._pins.get(key, ()), release.gpu)]
+            self._log_release(release, holders, label_of([release.gpu], turn.snapshot.smi_numbers))
 
-    def _log_release(self, release: Release, holders: list[int]) -> None:
-        message = f"GPU {release.gpu}: " + (release.problem or f"the leftovers held {release.held_mib} MiB")
+    def _log_release(self, release: Release, holders: list[int], named: str) -> None:
+        message = f"{named}: " + (release.problem or f"the leftovers held {release.held_mib} MiB")
         if release.remaining_mib is not None:
             message += f", and {release.reclaimed_mib} MiB came back"
         if release.dead_pids:
@@ -240,7 +242,7 @@ class Accounting:
             message += f"{processes(len(holders))}, such as pid {holders[0]}" if holders else "not found"
         self._log.record("gpu", message, **release._asdict(), holders=holders)
         if release.released is False:
-            self._log.notice(f"GPU {release.gpu} still has {release.remaining_mib} MiB in use after the clean-up")
+            self._log.notice(f"{named} still has {release.remaining_mib} MiB in use after the clean-up")
 
     def _log_followed(self, leak: Leak, members: Mapping[Key, Note], gone: bool, snapshot: Snapshot) -> None:
         held, pinned = self._held_and_pinned(leak, members)
@@ -267,7 +269,7 @@ def _describe(leftover: Decision, snapshot: Snapshot) -> Leak:
         "program": process.program and clean(process.program),
         "script": process.script and clean(process.script),
         "mode": leftover.settings.mode,
-        "reap_at": "rank" if step and step.by_rank else leftover.settings.reap_at,
+        "reap_at": (step and step.reap_at) or leftover.settings.reap_at,
     }
     since = snapshot.now if leftover.since == LONG_AGO else min(leftover.since, snapshot.now)
     return open_leaks.begin(facts, since, snapshot.now)
