@@ -52,8 +52,9 @@ def take() -> Document:
         sweep.full.find_gpu_order()
         snapshot = sweep.ask_controller(sweep.full.scan())
     drained, allocations = _ask_controller(sweep.full, snapshot)
-    decisions = [each for each in rule.decide(snapshot) if _may_hold(each) and each.process.ppid != os.getpid()]
-    entries = _entries(decisions, snapshot)
+    everyone = [each for each in rule.decide(snapshot) if each.process.ppid != os.getpid()]
+    decisions = list(filter(_may_hold, everyone))
+    entries = _entries(decisions, advice.reap_commands(everyone, snapshot), snapshot)
     holders, unseen = (
         [entry for entry in entries if entry["devices"]],
         [entry for entry in entries if not entry["devices"]],
@@ -100,10 +101,10 @@ def _is_overdue(decision: Decision, snapshot: Snapshot) -> bool:
     return decision.settings.mode != "enforce" or snapshot.now > decision.grace_ends + loop.HOPELESS_SECONDS
 
 
-def _entries(decisions: list[Decision], snapshot: Snapshot) -> list[Entry]:
+def _entries(decisions: list[Decision], commands: dict[int, str], snapshot: Snapshot) -> list[Entry]:
     """A holder is shown on the GPUs that it pins or, if it pins none, on those that it has open."""
     taken = trespass.find(decisions, owner.running_jobs(snapshot), snapshot)
-    commands, entries = advice.reap_commands(decisions, snapshot), describe(decisions, snapshot)
+    entries = describe(decisions, snapshot)
     for decision, entry in zip(decisions, entries):
         process, sigkill = decision.process, snapshot.note(decision.process, KILL)
         devices = decision.devices or decision.pins if process.exiting else process.devices

@@ -134,7 +134,9 @@ def _holders(groups: list[Document], document: Document) -> None:
         if group["reap"] and group["command"]:
             tables.say(f"  Pid {group['pid']} runs: {group['command']}")
         if group["reap"]:
-            tables.say(f"  To end {'it' if group['count'] == 1 else 'those ' + str(group['count'])}: {group['reap']}")
+            them = "it" if group["count"] == 1 else f"those {group['count']}"
+            names_another = "--pid" in group["reap"] and str(group["pid"]) not in group["reap"].split()
+            tables.say(f"  To end {them}{', and the rest of the run' * names_another}: {group['reap']}")
 
 
 def _row(group: Document) -> dict[str, object]:
