@@ -48,7 +48,6 @@ struct step {
 	int64_t born, ended;
 	enum reap_at asked; /* By its user. AT_STEP leaves it to the site. */
 	bool keep;        /* Its leftovers belong to the job. */
-	bool interactive; /* A task has a terminal. */
 	int64_t signals[NSIG]; /* When the shim first saw that Slurm had sent each. */
 	int failed;
 	struct failure {
@@ -58,14 +57,13 @@ struct step {
 	} failures[MOST_FAILURES];
 };
 
-/* What the last hook made of the settings file, for one partition. */
+/* What the Prolog made of the settings, for this job. All is false or 0 where it has left no record. */
 struct settings {
-	enum mode { MODE_UNKNOWN, MODE_OFF, MODE_AUDIT, MODE_WARN, MODE_ENFORCE } mode; /* The gentlest comes first. */
-	int wait_ms; /* GraceSeconds and KillWaitSeconds together. */
-	bool by_rank;
-	char exempt[4096]; /* The entries of ExemptUsers, with commas. EXEMPT_ANYONE may be among them. */
+	bool off, audits;
+	bool watches; /* ReapAt is rank or parent. */
+	bool tied;    /* The tasks get a death signal. */
+	int wait_ms;  /* GraceSeconds and KillWaitSeconds together. */
 };
-#define EXEMPT_ANYONE "*"
 
 /* What slurm.conf says. */
 struct slurm_setup {
@@ -87,7 +85,6 @@ struct shim {
 	struct slurm_setup slurm;
 	struct births births;
 	char prolog[PATH_MAX], epilog[PATH_MAX];
-	bool dies_with_stepd;  /* Its tasks get a death signal. */
 	bool wants_watcher;    /* It is started once a task is seen to reach a GPU. */
 	bool keep_is_futile;   /* The user has yet to be told that GPULEASH=job cannot work here. */
 	int earlier_sweep;     /* The hook that its tasks wait for, or -1. */
@@ -124,18 +121,9 @@ void give_up_oom_shield(void);
 bool describe_step(spank_t spank, struct step *step);
 struct slurm_setup describe_slurm(void);
 
-/* settings.c: the settings, as the hooks pass them on. */
-struct settings read_settings(const char *partition);
-
-/* exempt.c: whom ExemptUsers means. */
-bool surely_not_exempt(spank_t spank, uid_t uid, const char *entries);
-
 /* time_limit.c: when the job's time is up. */
 int64_t time_limit_from(int64_t unix_time);
 int64_t time_limit_by_controller(uint32_t job, int64_t deadline);
-
-/* ask.c: a question that may never be answered. */
-int64_t ask_in_child(int64_t (*ask)(void *question), void *question, int64_t deadline);
 
 /* node.c: small facts from /proc and from slurmstepd. */
 int64_t now_ms(void);
@@ -147,14 +135,12 @@ void close_fds_from(int first);
 pid_t fork_unseen(void);
 
 /* record.c: files under STATE_DIR. */
-bool only_root_writes(const char *directory);
-bool record_field(const char *text, const char *key, char *value, size_t size);
 bool record_write(const struct step *step);
-bool record_for_sweep(const struct step *step);
 void record_remove(const struct step *step);
 bool may_have_to_wait(const struct step *step);
 bool job_has_other_records(const struct step *step);
 bool recorded_of_job(const struct step *step, const char *key, char *value, size_t size);
+struct settings recorded_settings(const struct step *step);
 bool first_to_tell(uint32_t job);
 
 /* births.c: the proof that a short step left nothing. */

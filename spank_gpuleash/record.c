@@ -1,4 +1,4 @@
-/* The shim's files under STATE_DIR. docs/architecture.md gives their format. */
+/* The shim's files under STATE_DIR. src/gpuleash/node/RECORDS.md gives their format. */
 #include "gpuleash.h"
 
 #include <dirent.h>
@@ -9,7 +9,7 @@
 #define STEPS_DIR STATE_DIR "/steps"
 #define TOLD_SLOTS 1024
 
-bool only_root_writes(const char *directory)
+static bool only_root_writes(const char *directory)
 {
 	struct stat info;
 
@@ -27,7 +27,7 @@ static long long number_after(const char *text, const char *key)
 }
 
 /* Copies the value of a line `key=value`. Returns false if there is none, or if it does not fit. */
-bool record_field(const char *text, const char *key, char *value, size_t size)
+static bool record_field(const char *text, const char *key, char *value, size_t size)
 {
 	size_t key_length = strlen(key), length;
 
@@ -56,6 +56,26 @@ bool recorded_of_job(const struct step *step, const char *key, char *value, size
 	       !strcmp(space, step->space) && record_field(text, key, value, size) && value[0];
 }
 
+static bool job_has(const struct step *step, const char *key, const char *wanted)
+{
+	char value[16];
+
+	return recorded_of_job(step, key, value, sizeof(value)) && !strcmp(value, wanted);
+}
+
+struct settings recorded_settings(const struct step *step)
+{
+	char wait_ms[16];
+
+	return (struct settings){
+		.off = job_has(step, "mode", "off"),
+		.audits = job_has(step, "mode", "audit"),
+		.watches = job_has(step, "reap_at", "rank") || job_has(step, "reap_at", "parent"),
+		.tied = job_has(step, "tied", "1"),
+		.wait_ms = recorded_of_job(step, "wait_ms", wait_ms, sizeof(wait_ms)) ? atoi(wait_ms) : 0,
+	};
+}
+
 /* Returns true once for each job. The file has a slot for each job id modulo TOLD_SLOTS, so it needs no tidying. */
 bool first_to_tell(uint32_t job)
 {
@@ -80,24 +100,15 @@ static void record_path(char *path, size_t size, const struct step *step, const 
 	snprintf(path, size, STEPS_DIR "/%u.%" PRIx64 "%s", step->job, step->id, suffix);
 }
 
-static bool was_signalled(const struct step *step)
-{
-	for (int signal = 1; signal < NSIG; signal++) {
-		if (step->signals[signal])
-			return true;
-	}
-	return false;
-}
-
 /* Signals and statuses are raw: Python says what they mean. */
 static int describe(const struct step *step, char *text, size_t size)
 {
 	int length = snprintf(text, size,
 			      "version=1\nspace=%s\nnode=%s\njob=%u\nstep=%u\nuid=%u\nstepd=%d\nstepd_start=%llu\nsocket=%s\n"
-			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\ninteractive=%d\nsession=%d\nreap_at=%s\n"
+			      "born=%" PRId64 "\nended=%" PRId64 "\nkeep=%d\nsession=%d\nreap_at=%s\n"
 			      "gpus=%s\npartition=%s\nuser=%s\narray=%s\noutput=%s\nsignals=",
 			      step->space, step->node, step->job, step->number, step->uid, step->stepd, step->stepd_start,
-			      step->socket, step->born, step->ended, step->keep, step->interactive, step->session,
+			      step->socket, step->born, step->ended, step->keep, step->session,
 			      step->asked == AT_STEP ? "" : REAP_AT_WORDS[step->asked], step->gpus, step->partition,
 			      step->user, step->array, step->output);
 
@@ -123,20 +134,8 @@ static bool replace_file(const char *path, const char *draft, const char *text, 
 	return written;
 }
 
-/* A full filesystem has no room for a draft, but a file may still fill the page that it has. A hook that reads it
- * meanwhile finds it cut short, and takes it as no evidence. */
-static bool overwrite_file(const char *path, const char *text, int length)
-{
-	int fd = open(path, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
-	bool written = fd >= 0 && !ftruncate(fd, 1) && write(fd, text, length) == length;
-
-	if (fd >= 0)
-		close(fd);
-	return written;
-}
-
-/* Once the watch has started, call it with the watch's lock held. If it fails it removes the earlier record, which
- * lacks what has since been learnt that spares: with no record, a mark is no evidence. */
+/* Once the watch has started, call it with the watch's lock held. If it fails, the record may lack what would spare
+ * a process, so start no hook: what the step leaves then goes with its job. */
 bool record_write(const struct step *step)
 {
 	static char text[sizeof(*step) + 48 * (NSIG + MOST_FAILURES)];
@@ -145,19 +144,10 @@ bool record_write(const struct step *step)
 
 	record_path(path, sizeof(path), step, "");
 	record_path(draft, sizeof(draft), step, ".new");
-	if (only_root_writes(STATE_DIR) && only_root_writes(STEPS_DIR) &&
-	    (replace_file(path, draft, text, length) || overwrite_file(path, text, length)))
+	if (only_root_writes(STATE_DIR) && only_root_writes(STEPS_DIR) && replace_file(path, draft, text, length))
 		return true;
 	note_failure("record", "write under " STEPS_DIR);
-	unlink(path);
 	return false;
-}
-
-/* Writes the record, and returns whether a sweep may go by what is there. On a read-only filesystem the earlier
- * record stays, and will do unless the step has since been kept or signalled. */
-bool record_for_sweep(const struct step *step)
-{
-	return record_write(step) || !(step->keep || was_signalled(step));
 }
 
 void record_remove(const struct step *step)

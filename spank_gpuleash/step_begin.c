@@ -3,19 +3,9 @@
 
 #include <slurm/slurm.h>
 
-#define SETTINGS_WAIT_MS 3000 /* For a hook to read changed settings. */
-#define AFTER_GRACE_MS 30000  /* Before a step, on top of GraceSeconds and KillWaitSeconds: to act on SIGTERM. */
+#define AFTER_GRACE_MS 30000 /* Before a step, on top of GraceSeconds and KillWaitSeconds: to act on SIGTERM. */
 
 struct shim shim = {.earlier_sweep = -1};
-
-static void load_settings(void)
-{
-	shim.settings = read_settings(shim.step.partition);
-	if (shim.settings.mode != MODE_UNKNOWN)
-		return;
-	hook_wait(hook_start(shim.prolog, "settings", &shim.step, "", 0, -1), now_ms() + SETTINGS_WAIT_MS);
-	shim.settings = read_settings(shim.step.partition);
-}
 
 /* Without the watch, an interactive step would pass for a plain one, and lose its nohup runs. */
 static bool record_and_watch(void)
@@ -58,8 +48,8 @@ void step_begin(spank_t spank, const char *hook_dir, enum reap_at asked)
 	step->asked = asked;
 	snprintf(shim.prolog, sizeof(shim.prolog), "%s/prolog", hook_dir);
 	snprintf(shim.epilog, sizeof(shim.epilog), "%s/epilog", hook_dir);
-	load_settings();
-	if (shim.settings.mode == MODE_OFF)
+	shim.settings = recorded_settings(step);
+	if (shim.settings.off)
 		return;
 	shim.wants_watcher = watcher_is_wanted(asked);
 	if (step->number == SLURM_EXTERN_CONT) {
@@ -68,7 +58,6 @@ void step_begin(spank_t spank, const char *hook_dir, enum reap_at asked)
 		return;
 	}
 	shim.slurm = describe_slurm();
-	shim.dies_with_stepd = shim.settings.mode == MODE_ENFORCE && surely_not_exempt(spank, step->uid, shim.settings.exempt);
 	shim.keep_is_futile = must_say_keep_is_futile(spank, asked);
 	shim.active = record_and_watch();
 	if (may_have_to_wait(step))

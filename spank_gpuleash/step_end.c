@@ -66,7 +66,7 @@ static bool close_record(void)
 	bool clean = left_nothing(mark_of(0), MARK_TASK_BITS);
 
 	if (!clean)
-		return record_for_sweep(step);
+		return record_write(step);
 	if (step->number != SLURM_BATCH_SCRIPT) {
 		record_remove(step);
 		return false;

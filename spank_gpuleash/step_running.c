@@ -35,8 +35,8 @@ static void on_note(const struct note *note)
 	} else if (note->kind == NOTE_OUTPUT) {
 		snprintf(step->output, sizeof(step->output), "%s", note->text);
 		record_write(step);
-	} else if (note->kind == NOTE_TERMINAL && !step->interactive) {
-		step->interactive = step->keep = true;
+	} else if (note->kind == NOTE_TERMINAL && !step->keep) {
+		step->keep = true;
 		record_write(step);
 	}
 }
@@ -52,7 +52,7 @@ static int sweep_failures(void)
 			length += snprintf(tasks + length, sizeof(tasks) - length, "%u ", (uint16_t)one->task);
 		one->unswept = false;
 	}
-	if (!length || step->ended || !record_for_sweep(step))
+	if (!length || step->ended || !record_write(step))
 		return -1;
 	return hook_start(shim.epilog, "after-task", step, tasks, LONGEST_WAIT_MS, watch_lines_fd());
 }

@@ -112,7 +112,7 @@ void task_start(spank_t spank)
 			note_start();
 			note_time_limit(spank);
 		}
-		if (shim.dies_with_stepd)
+		if (shim.settings.tied)
 			die_with_stepd();
 	}
 	if (shim.earlier_sweep >= 0)

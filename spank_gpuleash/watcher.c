@@ -6,7 +6,7 @@
 /* An audit starts none: `gpuleash health` counts its dead ranks. */
 bool watcher_is_wanted(enum reap_at asked)
 {
-	return asked != AT_JOB && (asked != AT_STEP || shim.settings.by_rank) && shim.settings.mode != MODE_AUDIT;
+	return asked != AT_JOB && (asked != AT_STEP || shim.settings.watches) && !shim.settings.audits;
 }
 
 /* In a task. access() asks the device cgroup too, and does not wake the GPU as open() would. */

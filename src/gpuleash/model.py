@@ -46,9 +46,6 @@ TERM, KILL = "term", "kill"  # gpuleash sent it that signal.
 TERM_ABOVE = "relayed"  # gpuleash sent SIGTERM to a process above it, which may pass that on.
 TRESPASS = "trespass"  # Its running job was found on a GPU that it was not given.
 
-# The reasons for which a leftover is spared while running work uses it.
-IN_USE_REASONS = ("has-client", "on-jobs-gpu", "runs-for-job", "shared-terminal")
-
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Frozen:
@@ -238,11 +235,37 @@ class Hook(Frozen):
         """Whether only the controller's word ends an owner, as it does for a user without root."""
         return self.only_uid is not None and self.ends
 
-    def closes(self, process: Process) -> bool:
-        """Whether the step or task whose mark the process has is the one that has just ended."""
-        if process.step_id != self.step:
-            return False
-        return self.closes_step or (self.closes_tasks and process.task in self.tasks)
+
+class Occasion(Frozen):
+    """What the call of a hook or a command tells the rule, beyond what is on record."""
+
+    time: float = 0.0
+    node: str = ""
+    cluster: str | None = None
+
+    # Which owners have just ended.
+    job: int | None = None  # The job and the step that the call is about.
+    step: int | None = None
+    step_has_ended: bool = False
+    failed_tasks: frozenset[int] = frozenset()
+    came_late: bool = False  # srun had returned before the first scan was over.
+    seconds_to_drain: float | None = (
+        None  # Slurm has sent the step SIGKILL, and drains the node if a task stays longer.
+    )
+    takes_dead_ranks: bool = False  # A dead rank counts as an owner, under ReapAt=rank or in an audit.
+    needs_the_controller: bool = False  # Only its word ends an owner, as for a user without root.
+
+    # What the caller wants, and may do.
+    user: int | None = None  # Without root: the caller.
+    request: Request | None = None
+    only_job: int | None = None
+    only_step: int | None = None
+    only_looks: bool = False
+    signals_under: tuple[str, ...] = ("enforce",)  # The values of Mode.
+
+    def has_just_ended(self, process: Process) -> bool:
+        """Returns whether the step or the task whose mark the process has is the one that has just ended."""
+        return process.step_id == self.step and (self.step_has_ended or process.task in self.failed_tasks)
 
 
 # What is on the node
@@ -273,7 +296,7 @@ class Process(Frozen):
     written: int = 0  # Bytes.
     running: bool = False  # A thread has a CPU, or waits for one.
     waits_for_work: bool = False  # A thread waits for a disk or the like. A long fsync uses no CPU time.
-    rests: bool = True  # Each thread is known to wait only for input, a lock, a child or a time.
+    rests: bool = True  # Each thread is known to wait only for a pipe, input, a lock, a child or a time.
     threads: int = 1  # Those that have not ended.
     # If /proc does not say which pipe, the next two have all that it may be.
     blocked_writing: frozenset[int] = frozenset()  # The inodes of the pipes that a thread is blocked writing to.
@@ -380,7 +403,7 @@ class Step(Frozen):
     keep: bool = False  # Its leftovers belong to the job.
     reap_at: str = ""  # The ReapAt that its user asked for, if any.
     swept: bool = False  # No sweep has work left on it until its job ends.
-    gpus: str | None = None  # Slurm's indexes, or UNKNOWN_GPUS. None in the records of the first release's shim.
+    gpus: str = UNKNOWN_GPUS  # Slurm's indexes.
     partition: str = ""
     user: str = ""
     array: str = ""  # Such as 123_4.
@@ -426,7 +449,6 @@ class Records(Frozen):
     first_hook: float | None = None
     node: str = ""  # What slurmd told the first hook, for commands that it tells nothing.
     slurm_conf: str = ""
-    gres: bool | None = None  # Slurm hands out this node's GPUs.
     problems: tuple[str, ...] = ()
 
     def job(self, job: int | None, node: str = "") -> Job | None:
@@ -491,6 +513,7 @@ class Snapshot(Frozen):
 
     now: float
     hook: Hook
+    occasion: Occasion = Occasion()
     settings: Settings
     records: Records = Records()
     site: Site = Site()
@@ -605,7 +628,7 @@ class Owner(Frozen):
 class Use(Frozen):
     """Why running work needs a leftover."""
 
-    reason: str  # One of IN_USE_REASONS.
+    reason: str  # The log's word for it.
     job: int | None = None  # The one that uses it, if that is known.
 
 
@@ -614,11 +637,15 @@ class Decision(Frozen):
     owner: Owner
     settings: Settings  # Those of its job's partition.
     action: str
-    reason: str  # The log's word for it.
+    reason: str  # The log's word for it. It steers nothing.
     evidence: int
     jobs: tuple[int, ...] = ()  # The other jobs that it serves, or all that it may belong to.
     devices: frozenset[str] = frozenset()  # Those that it holds. For a leftover, also those of the holders below it.
     pins: frozenset[str] = frozenset()  # Those on which it pins memory, or may.
+    ended: str = ""  # The kind of owner that has ended. It is empty for an orphan whose owner still runs.
+    use: Use | None = None  # It is spared for this.
+    is_out_of_scope: bool = False  # It is spared only because it holds no GPU.
+    is_in_a_running_step: bool = False  # By its mark or its cgroup, and not by descent.
     is_dead_ranks_worker: bool = False
     dead_end_at: float = NEVER  # When it will have been shown to be a dead end.
 

@@ -4,8 +4,8 @@ import shlex
 
 ONLY = """import sys
 from gpuleash import cli
-from gpuleash.cli.doctor import proof, rounds
-rounds.CHECKS = {{name: rounds.CHECKS[name] for name in (rounds.SETTINGS, *{checks})}}
+from gpuleash.cli.doctor import proof, checks
+checks.CHECKS = {{name: checks.CHECKS[name] for name in (checks.SETTINGS, *{checks})}}
 for name, value in {limits}.items():
     assert hasattr(proof, name), name
     setattr(proof, name, value)

@@ -1,7 +1,6 @@
 /* A libnvidia-ml.so.1 for the real Python binding to load. Files under /run/nvml steer it: see nvml.py. */
 #define _GNU_SOURCE
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -191,6 +190,14 @@ int nvmlDeviceGetMemoryInfo_v2(long handle, struct memory *memory)
 	return knob("memory_error", handle, SUCCESS);
 }
 
+static int is_running(unsigned pid)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/%u/exe", pid);
+	return !access(path, F_OK);
+}
+
 int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct process *list)
 {
 	unsigned room = *count, blamed = knob("blames", handle, 0);
@@ -202,7 +209,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct
 		return knob("list_error", handle, 0);
 	for (unsigned i = 0; knob("host_pids", 0, 0) && i < found.count; i++)
 		found.pids[i] += PAST_ALL_PIDS;
-	if (knob("forgets_the_dead", 0, 0) && found.count && kill(found.pids[0], 0))
+	if (knob("forgets_the_dead", 0, 0) && found.count && !is_running(found.pids[0]))
 		found.count = 0;
 	if (blamed) {
 		found.count = 1;

@@ -22,6 +22,7 @@ from gpuleash.model import (
     Step,
 )
 from gpuleash.node.history import History
+from gpuleash.scan.occasion import seen_by
 
 ANA, BEN = 1000, 1001
 NOW = 100.0
@@ -118,9 +119,8 @@ def scene(*things, hook=table.AFTER_STEP, call=None, settings=None, recorded=Non
     for record in {(thing.job, thing.node): thing for thing in things if isinstance(thing, Job)}.values():
         jobs[record.job] = (*jobs.get(record.job, ()), record)
     keys = {each.key for each in tree.values()}
-    return Snapshot(
+    snapshot = Snapshot(
         now=NOW,
-        hook=hook.but(time=NOW, job=1, step=1).but(**call or {}),
         settings=Settings(**{"scope": "all", **(settings or {})}),
         records=Records(steps=steps, jobs=jobs, first_hook=1.0).but(**recorded or {}),
         site=SITE,
@@ -128,7 +128,8 @@ def scene(*things, hook=table.AFTER_STEP, call=None, settings=None, recorded=Non
         tree=tree,
         processes={pid: each for pid, each in tree.items() if not each.is_stepd and pid not in passed_over},
         live=frozenset(id for id, each in steps.items() if each.ended is None and each.stepd in keys),
-    ).but(**facts)
+    )
+    return seen_by(hook.but(time=NOW, job=1, step=1).but(**call or {}), snapshot).but(**facts)
 
 
 def decisions(snapshot):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from gpuleash.hooks.sweep import Result
-from gpuleash.kill import on_request, orphans
+from gpuleash.kill import on_request, orphans, owner
 from gpuleash.kill.orphans import Tree
 from gpuleash.model import END, EXEMPT, NEVER, Decision, Snapshot, gpu_numbers
 from gpuleash.scan import gpus
@@ -44,7 +44,7 @@ def _is_the_callers_to_end(decision: Decision) -> bool:
 
 def _plain_reap_ends(holder: Decision) -> bool:
     """Without root, it ends only what a job has left that the controller says is over."""
-    return holder.action == END and holder.since < NEVER and (os.getuid() == 0 or holder.reason == "job-over")
+    return holder.action == END and holder.since < NEVER and (os.getuid() == 0 or holder.ended == owner.JOB)
 
 
 def _by_run(trees: list[Tree], snapshot: Snapshot) -> list[list[Tree]]:

@@ -1,15 +1,14 @@
 """Remove what `gpuleash install` wrote, and leave Slurm working.
 
-Slurm drains a node whose Prolog or Epilog is missing. So a script that Slurm's settings still lead to is replaced
-by one that does nothing. Take its line out, run `scontrol reconfigure`, and uninstall again to remove it.
-The settings and the log stay.
+Slurm drains a node whose Prolog or Epilog is missing. So a script that Slurm's settings name, or that one of the
+site's scripts may call, is replaced by one that does nothing. Take its line out, run `scontrol reconfigure`, and
+uninstall again to remove it. The settings and the log stay.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import glob
 import os
 import shutil
 from pathlib import Path
@@ -28,11 +27,13 @@ EXIT_CODES = """\
   1  not removed: the output says why
   2  bad arguments
 """
-STAND_IN = b"""\
+STAND_IN = f"""\
 #!/bin/sh
-# gpuleash is uninstalled. This is here because Slurm's settings led to it, and a missing script drains the node.
+# gpuleash is uninstalled. This is here because Slurm's settings may lead to it, and a missing script drains the node.
+PATH=/usr/bin:/bin
+{{ mkdir -p {records.ROOT} && touch "{records.ROOT}/$(basename "$(readlink -f "$0")").ran"; }} 2>/dev/null
 exit 0
-"""
+""".encode()
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -110,20 +111,12 @@ def _still_used(site: Site, prefix: Path, scripts: list[Path]) -> list[Path]:
     except programs.ProgramError:
         if site.slurmd:
             return scripts
-    own = Path(os.path.realpath(prefix / layout.HOOKS)), Path(os.path.realpath(prefix / layout.LIBRARY))
-    others = [found for found in wiring.scripts_reached(patterns) if not any(map(found.is_relative_to, own))]
-    # A site's script may build the path in a way that cannot be followed. Another installation's does not.
-    mentioned = any("gpuleash" in wiring.script_text(found) for found in others if found.parent.name != "gpuleash")
-    if mentioned:
-        return scripts
-    # A dispatcher finds its parts as it runs, usually in a directory such as epilog.d beside itself.
-    patterns += [f"{glob.escape(str(found.parent))}/*.d/*" for found in others if wiring.script_text(found)]
-    return [name for name in scripts if wiring.reaches(patterns, prefix / name) or _ran_unseen(site, prefix / name)]
+    named = wiring.files_named(patterns)
+    return [name for name in scripts if (prefix / name).resolve() in named or _site_may_call(site, prefix / name)]
 
 
-def _ran_unseen(site: Site, script: Path) -> bool:
-    """Whether it has run since the site's own scripts last changed. Once it does nothing, that no longer shows."""
-    callers = wiring.sites_own(site.patterns(script.name))
-    if not callers or not site.conf or script.read_bytes() == STAND_IN:
+def _site_may_call(site: Site, script: Path) -> bool:
+    """Returns whether a script of the site's may call it. The stand-in notes each run, so a second uninstall knows."""
+    if not (callers := wiring.sites_own(site.patterns(script.name))):
         return False
-    return (records.last_run(script.name) or 0) > max(os.lstat(path).st_ctime for path in (*callers, site.conf))
+    return script.read_bytes() != STAND_IN or wiring.has_run_since_changed(script.name, [*callers, site.conf or ""])

@@ -7,8 +7,8 @@ import select
 
 from gpuleash import settings
 from gpuleash.hooks import clean, table, tidy
-from gpuleash.model import Hook, Job, Records
-from gpuleash.node import deadline, proc, records, settings_file, shim_settings
+from gpuleash.model import Hook, Job
+from gpuleash.node import deadline, proc, records, settings_file
 from gpuleash.node.deadline import Caller
 from gpuleash.scan.quick import QuickScan
 
@@ -27,7 +27,10 @@ def is_slurms_call(arguments: list[str]) -> bool:
 def main(script: str) -> int:
     context = os.environ["SLURM_SCRIPT_CONTEXT"]
     if not (hook := table.OF_SCRIPT[script].get(context)):
-        _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
+        if not context.startswith(
+            "gpuleash:"
+        ):  # A step keeps the shim that it began with, whatever is installed since.
+            _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
     if hook.watches_orphans:
         from gpuleash.hooks import orphan_watch
@@ -76,39 +79,37 @@ def _this_call(hook: Hook) -> Hook:
     hook = hook.but(job=int(env["SLURM_JOB_ID"]), node=node, cluster=env.get("SLURM_CLUSTER_NAME"))
     if "GPULEASH_STEP" not in env:
         return hook.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
-    step, task, _, time, limit = map(int, env["GPULEASH_STEP"].split()[:5])
-    tasks = frozenset(map(int, env.get("GPULEASH_TASKS", str(task)).split()))  # An older shim names one task.
+    step, *_, time, limit = map(int, env["GPULEASH_STEP"].split())
+    tasks = frozenset(map(int, env["GPULEASH_TASKS"].split()))
     hook = hook.but(only_job=hook.job) if hook.looks_at == table.NO_STEP else hook
     only_step = step if hook.looks_at == table.ITS_STEP and hook.ends else None
     return hook.but(step=step, only_step=only_step, tasks=tasks, time=time / 1000, limit=limit / 1000)
 
 
 def _run(hook: Hook, caller: Caller) -> int:
-    stamps, understood = settings_file.stamps(settings_file.candidates()), True
-    by_slurmd = hook.opens_job or hook.closes_job
+    by_slurmd, understood = hook.opens_job or hook.closes_job, True
     if by_slurmd:
         records.note_run(hook.name)
     try:
-        chosen = settings_file.load(list(stamps), hook.node)
+        chosen = settings_file.load(node=hook.node)
     except settings.SettingsError as error:
         # The shim goes on marking, so that what leaks meanwhile is ended with its job once the file is mended.
         chosen, understood = settings.Settings(mode="audit"), False
         _complain(f"{error}. Nothing is ended until this is fixed")
-    _write(shim_settings.write, stamps, chosen)
-    if chosen.is_off or hook.looks_at == table.NOTHING:
+    told = _note_job(hook, chosen) if by_slurmd else None
+    if chosen.is_off:
+        if told and hook.closes_job:
+            records.remove(records.job_path(told))
         return 0
-    told = _note_job(hook) if by_slurmd else None
     quick = QuickScan(hook, chosen, table.looks_at, told)
     snapshot = quick.scan()
     if hook.closes_step:
-        quick.known = quick.known.but(hook=hook.but(came_late=_shim_has_stopped_waiting()))
+        quick.learn(came_late=_shim_has_stopped_waiting())
         _silence(DONE_FD)
     is_clean = clean.is_clean(snapshot, quick.walk.denied)
     may_have_left_something = not is_clean or any(p.job == hook.job or p.mark for p in snapshot.processes.values())
     if told and hook.closes_job and may_have_left_something:
         _write(records.write_job, told)
-    if by_slurmd:
-        _note_quiet(is_clean and understood and bool(snapshot.records.gres) and not chosen.partitions)
     to_greet = hook.precedes_work and hook.has_stderr and os.path.lexists(records.busy_path(hook.job))
     needs_metrics = by_slurmd and chosen.metrics_file and not os.path.lexists(chosen.metrics_file)
     if not understood or (is_clean and not (to_greet or needs_metrics)):
@@ -121,11 +122,12 @@ def _run(hook: Hook, caller: Caller) -> int:
     return 0
 
 
-def _note_job(hook: Hook) -> Job:
+def _note_job(hook: Hook, chosen: settings.Settings) -> Job:
     """What slurmd has just said of the job. A Prolog's word is recorded here, and an Epilog's if it is needed."""
     env, recorded = os.environ, records.load(only_job=hook.job)
-    if recorded.gres is None:
-        _note_node(hook, recorded)
+    if not recorded.node:  # Once a boot.
+        first_hook = hook.time if recorded.first_hook is None else recorded.first_hook
+        _write(records.write_node, first_hook, hook.node, env.get("SLURM_CONF", ""))
     job = recorded.job(hook.job, hook.node) or Job(job=hook.job or 0, node=hook.node)
     job = job.but(uid=int(env["SLURM_JOB_UID"]) if "SLURM_JOB_UID" in env else job.uid)
     job = job.but(gpus=hook.gpus or job.gpus, partition=env.get("SLURM_JOB_PARTITION") or job.partition)
@@ -134,24 +136,16 @@ def _note_job(hook: Hook) -> Job:
         return job.but(ended=hook.time, began=min((t for t in this_run if t > (job.ended or 0)), default=None))
     job = job.but(began=hook.time, keep=env.get("SPANK_GPULEASH") == "job", user=env.get("SLURM_JOB_USER", ""))
     job = job.but(sluid=env.get("SLURM_JOB_SLUID", ""))
-    _write(records.write_job, job)
+    _write(records.write_job, job, _for_the_shim(job, chosen.of_partition(job.partition)))
     return job
 
 
-def _note_node(hook: Hook, recorded: Records) -> None:
-    """Once a boot."""
-    from gpuleash.node import slurmconf
-
-    conf = os.environ.get("SLURM_CONF", "")
-    first_hook = hook.time if recorded.first_hook is None else recorded.first_hook
-    _write(records.write_node, first_hook, hook.node, conf, slurmconf.site(slurmconf.locate(conf), hook.node).gres)
-
-
-def _note_quiet(quiet: bool) -> None:
-    if not quiet:
-        records.remove(records.QUIET)
-    elif not os.path.lexists(records.QUIET):
-        records.touch(records.QUIET)
+def _for_the_shim(job: Job, chosen: settings.Settings) -> dict[str, object]:
+    """Returns what the shim needs of the settings. A death signal cannot be taken back, so it is spared any doubt."""
+    may_be_exempt = (entry in (job.user, str(job.uid)) or entry[0] == "@" for entry in chosen.exempt_users)
+    is_tied = chosen.mode == "enforce" and not (chosen.exempt_programs or any(may_be_exempt))
+    wait_ms = int((chosen.grace_seconds + chosen.kill_wait_seconds) * 1000)
+    return {"mode": chosen.mode, "reap_at": chosen.reap_at, "tied": int(is_tied), "wait_ms": wait_ms}
 
 
 def _write(write: Callable[..., None], *arguments: object) -> None:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuleash.kill import owner
-from gpuleash.model import END, ENVIRONMENT, MARK, NEVER, Decision, Snapshot, Turn
+from gpuleash.model import END, ENVIRONMENT, MARK, NEVER, REPORT, SPARE, Decision, Snapshot, Turn
 
 
 def jobs_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[int]:
-    hook, step = snapshot.hook, snapshot.hook_step
-    if hook.after_sigkill:  # The first release's shim cannot tell whether the SIGKILL was Slurm's.
-        return {step.job} if step and step.gpus is None else set()
+    hook = snapshot.hook
     spared = [each for each in decisions if each.process.devices and each.action != END]
     jobs = {each.job for each in spared if each.job and each.evidence in (MARK, ENVIRONMENT)}
     jobs.update(job for each in decisions for job in each.jobs)
@@ -55,10 +53,14 @@ def _seconds_with_no_step(job: int, snapshot: Snapshot) -> float:
 def users_to_ask_about(decisions: Sequence[Decision], snapshot: Snapshot) -> set[int]:
     """Under Unowned=adopt or reap, the users who have a holder that no job is known to have started."""
     hook, every = snapshot.hook, (snapshot.settings, *snapshot.settings.partitions.values())
-    if hook.only_job is not None or hook.needs_the_controller or hook.after_sigkill:
+    if hook.only_job is not None or hook.needs_the_controller:
         return set()
     if all(settings.unowned == "report" for settings in every):
         return set()
     # An orphan whose job turns out to have ended before it began is unowned too.
-    unowned = (each.process for each in decisions if each.reason in ("unowned", "job-not-over") and not each.step)
+    unowned = (each.process for each in decisions if each.action == REPORT or _rests_on_its_environment(each))
     return {process.uid for process in unowned if snapshot.is_a_person(process.uid)}
+
+
+def _rests_on_its_environment(decision: Decision) -> bool:
+    return decision.action == SPARE and decision.evidence == ENVIRONMENT and not decision.ended

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuleash.hooks import questions, table, tidy, wait
 from gpuleash.kill import activity, dead_ends, loop, owner, rule
-from gpuleash.model import CANNOT_SEE, END, IN_USE_REASONS, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
+from gpuleash.model import CANNOT_SEE, END, NEVER, SPARE, Decision, Key, Signal, Snapshot, Turn
 from gpuleash.node import deadline, proc, records, slurmd
 from gpuleash.node.examine import TOO_LARGE
 from gpuleash.node.history import LOGGED
@@ -61,7 +61,7 @@ class Sweep(loop.Caller):
             if (
                 first
                 and first.hook.ends
-                and any(first.hook.closes(each) and each.devices for each in first.processes.values())
+                and any(first.occasion.has_just_ended(each) and each.devices for each in first.processes.values())
             ):
                 self._start_nvml()  # It is sure to be needed.
             self._next = self.ask_controller(self.full.scan(first))
@@ -74,7 +74,7 @@ class Sweep(loop.Caller):
     def ask_controller(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot or, if there was anything to ask, a new one with the answers."""
         hook, quick = snapshot.hook, self.full.quick
-        if not (hook.unmarked or hook.after_sigkill):
+        if not hook.unmarked:
             return snapshot
         decisions = [each for each in rule.decide(snapshot) if each.settings.mode != "off"]
         jobs, uids = questions.jobs_to_ask_about(decisions, snapshot), questions.users_to_ask_about(decisions, snapshot)
@@ -135,7 +135,7 @@ class Sweep(loop.Caller):
             self._hold_or_release(in_the_way, undecided, turn)
         if snapshot.now > hook.time + hook.seconds:
             return None
-        if self._has_work_left(in_the_way, turn) or any(each.reason in IN_USE_REASONS for each in undecided):
+        if self._has_work_left(in_the_way, turn) or any(each.use for each in undecided):
             return self._pause_at_work(turn)
         return WATCHING_PAUSE if self._has_reason_to_watch(turn) else None
 
@@ -176,7 +176,9 @@ class Sweep(loop.Caller):
     # When the sweep is over
 
     def _has_work_left(self, in_the_way: list[Decision], turn: Turn) -> bool:
-        awaited = in_the_way or any(self._sees_through(each.leftover, turn.snapshot) for each in turn.awaited)
+        awaited = in_the_way or any(
+            self._stays_until_it_has_gone(each.leftover, turn.snapshot) for each in turn.awaited
+        )
         if awaited or self._last_awaited == NEVER:
             self._last_awaited = turn.snapshot.now
         if awaited or not (self._caller.released or self._is_a_command):
@@ -185,8 +187,8 @@ class Sweep(loop.Caller):
             return True
         return _may_have_missed_one(turn.snapshot, self._last_awaited)
 
-    def _sees_through(self, leftover: Decision, snapshot: Snapshot) -> bool:
-        """Whether this sweep stays until the leftover has gone. Otherwise another has its lock."""
+    def _stays_until_it_has_gone(self, leftover: Decision, snapshot: Snapshot) -> bool:
+        """Returns whether this sweep is the one to stay with the leftover. Otherwise another has its lock."""
         hook, history = snapshot.hook, self.full.history
         if leftover.since == NEVER and hook.looks_at != table.ITS_STEP:  # Its step's own hook stays with it.
             return False
@@ -246,9 +248,7 @@ class Sweep(loop.Caller):
 
     def _tidy(self, turn: Turn) -> None:
         snapshot, quick = turn.snapshot, self.full.quick
-        unfinished = {
-            each.step.id for each in turn.decisions if each.step and (each.enforced or each.reason in IN_USE_REASONS)
-        }
+        unfinished = {each.step.id for each in turn.decisions if each.step and (each.enforced or each.use)}
         complete = snapshot.settled and not quick.walk.denied and not snapshot.settings.is_off
         tidy.tidy(snapshot, quick.sought, complete, unfinished)
 
@@ -258,7 +258,7 @@ def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
     hook = snapshot.hook
     if decision.settings.mode == "off":
         return False
-    if decision.action == END or decision.reason in IN_USE_REASONS:
+    if decision.action == END or decision.use:
         return bool(decision.process.devices or (decision.process.exiting and decision.pins))
     if decision.action == CANNOT_SEE:
         return decision.job is not None and hook.unmarked
@@ -281,7 +281,7 @@ def _jobs_to_keep_watching(turn: Turn) -> set[int | None]:
 
 def _workers_in_doubt(turn: Turn) -> list[Decision]:
     """Returns the dead ranks' workers that this hook takes as soon as they are shown to be dead ends."""
-    workers = (each for each in turn.decisions if each.reason == "dead-rank-worker")
+    workers = filter(rule.is_a_running_steps_worker, turn.decisions)
     return [each for each in workers if rule.counts_dead_ranks(each, turn.snapshot)]
 
 
@@ -316,16 +316,14 @@ def _is_worth_watching(decision: Decision, snapshot: Snapshot) -> bool:
     hook = snapshot.hook
     if decision.action != SPARE or decision.job != hook.job:
         return False
-    if decision.reason in IN_USE_REASONS:  # When the step or task that uses it ends, no hook may start.
+    if decision.use:  # When the step or task that uses it ends, no hook may start.
         return (
             hook.looks_at == table.ITS_STEP
             and decision.jobs == (hook.job,)
             and hook.job in owner.running_jobs(snapshot)
         )
     # Under Scope=gpu, it may be a run that has yet to open its GPU.
-    return (
-        hook.closes_job and decision.reason == "no-gpu" and snapshot.now < hook.time + decision.settings.grace_seconds
-    )
+    return hook.closes_job and decision.is_out_of_scope and snapshot.now < hook.time + decision.settings.grace_seconds
 
 
 def _audit_has_yet_to_see(leftover: Decision, snapshot: Snapshot) -> bool:

@@ -53,7 +53,6 @@ DEAD_RANK = Hook(
 )
 # Beside a job's extern step, for the ranks that pam_slurm_adopt puts there. They have no mark.
 ADOPTED_RANK = DEAD_RANK.but(name="adopted-rank", looks_at=NO_STEP, unmarked=True, has_stderr=False)
-SETTINGS = Hook(name="settings", looks_at=NOTHING, waits_for=NOTHING, ends=False)  # The shim only wants them read.
 
 REAP = Hook(
     name="reap",
@@ -89,7 +88,7 @@ STATUS = Hook(
 
 # By script and SLURM_SCRIPT_CONTEXT.
 OF_SCRIPT = {
-    "prolog": {"prolog_slurmd": PROLOG, **{f"gpuleash:{hook.name}": hook for hook in (BEFORE_STEP, SETTINGS)}},
+    "prolog": {"prolog_slurmd": PROLOG, f"gpuleash:{BEFORE_STEP.name}": BEFORE_STEP},
     "epilog": {
         "epilog_slurmd": EPILOG,
         **{f"gpuleash:{hook.name}": hook for hook in (AFTER_TASK, AFTER_STEP, AFTER_BATCH, STEP_KILLED)},

@@ -6,7 +6,7 @@ from gpuleash.hooks import table
 from gpuleash.kill import owner
 from gpuleash.kill.loop import HOPELESS_SECONDS, is_coming
 from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
-from gpuleash.model import IN_USE_REASONS, NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
+from gpuleash.model import NEVER, TERM, Decision, Signal, Snapshot, gpu_numbers
 from gpuleash.scan import gpus
 
 REST_SECONDS = 5.0  # The longest that an Epilog waits for what pins nothing.
@@ -51,7 +51,7 @@ def may_soon_free_its_gpus(spared: Decision, nvml_is_awaited: bool, snapshot: Sn
 
     One that is in use may turn out not to be, once NVML has answered. One of no known job may be exiting.
     """
-    if spared.reason in IN_USE_REASONS:
+    if spared.use:
         return nvml_is_awaited and bool(spared.pins)
     in_time = snapshot.now < snapshot.hook.time + spared.settings.kill_wait_seconds
     is_nobodys = spared.job is None and spared.settings.mode == "enforce"
@@ -60,7 +60,7 @@ def may_soon_free_its_gpus(spared: Decision, nvml_is_awaited: bool, snapshot: Sn
 
 def _holds_up_an_epilog(signal: Signal, snapshot: Snapshot) -> bool:
     leftover, hook, now = signal.leftover, snapshot.hook, snapshot.now
-    if leftover.step and leftover.reason != "job-over":  # It is on a GPU that is still its job's.
+    if leftover.step and leftover.ended != owner.JOB:  # It is on a GPU that is still its job's.
         return False
     if may_pin(leftover, snapshot) and not _may_only_see_running_jobs(leftover, snapshot):
         return not snapshot.site.serial or now < hook.time + SERIAL_SECONDS

@@ -35,7 +35,7 @@ class Watch:
 
     def _with_who_held_a_gpu(self, snapshot: Snapshot) -> Snapshot:
         """Of the step or the task that has just ended."""
-        closed, earlier = list(filter(snapshot.hook.closes, snapshot.processes.values())), self._had_no_gpu
+        closed, earlier = list(filter(snapshot.occasion.has_just_ended, snapshot.processes.values())), self._had_no_gpu
         if self._held_at_first is None:
             self._held_at_first = frozenset(each.key for each in closed if each.devices)
         self._had_no_gpu |= {each.key for each in closed if _is_all_read(each) and not gpus.pinned_by(each, snapshot)}

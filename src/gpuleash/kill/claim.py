@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from gpuleash.kill import owner
 from gpuleash.model import CLAIMED, END, Decision, Running, Snapshot, gpu_numbers, slurm_indexes
 from gpuleash.scan import gpus
 
@@ -34,7 +35,7 @@ def _pinned_by_what_is_leaving(decisions: dict[int, Decision], in_use: Collectio
 
 
 def _is_a_finished_jobs_holder(leftover: Decision) -> bool:
-    return bool(leftover.process.devices) and leftover.reason in ("job-over", "adopted-job-over")
+    return bool(leftover.process.devices) and leftover.ended in (owner.JOB, owner.ADOPTING_JOBS)
 
 
 def _contested(holder: Decision, job: Running, running: dict[int, Running], snapshot: Snapshot) -> set[int]:
@@ -82,5 +83,5 @@ def _had_started_nothing(job: Running, holder: Decision, snapshot: Snapshot) -> 
     earlier = snapshot.note(holder.process, CLAIMED)
     if earlier and earlier.job == job.job:
         return True
-    has_run_a_step = any(step.id != snapshot.hook.step for step in snapshot.records.steps_of(job.job))
+    has_run_a_step = any(step.id != snapshot.occasion.step for step in snapshot.records.steps_of(job.job))
     return snapshot.waiting_job == job.job and not has_run_a_step

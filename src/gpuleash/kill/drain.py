@@ -42,7 +42,7 @@ def drain(survivors: Sequence[Decision], node: str, snapshot: Snapshot, controll
 
 
 def resume(snapshot: Snapshot, controller: Controller, record: Record) -> None:
-    node = snapshot.hook.node
+    node = snapshot.occasion.node
     if not snapshot.settled or _has_a_survivor(snapshot):
         return
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuleash.model import CANNOT_SEE, DESCENT, END, EXEMPT, MARK, REPORT, SPARE, Decision, Hook, Process, Snapshot
+from gpuleash.model import CANNOT_SEE, DESCENT, END, EXEMPT, MARK, REPORT, SPARE, Decision, Occasion, Process, Snapshot
 
 SLURM_PROGRAMS = ("slurmd", "slurmstepd", "slurmctld", "slurmdbd", "slurmscriptd")
 MPS_DAEMON = "nvidia-cuda-mps"  # The kernel cuts the name short.
@@ -11,7 +11,7 @@ MPS_DAEMON = "nvidia-cuda-mps"  # The kernel cuts the name short.
 def unless_exempt(decision: Decision, snapshot: Snapshot) -> Decision:
     """The decision, or one that spares the process because it is exempt, or may be."""
     if reason := _exemption(decision, snapshot):
-        return decision.but(action=SPARE, evidence=EXEMPT, reason=reason)
+        return decision.but(action=SPARE, evidence=EXEMPT, reason=reason, is_out_of_scope=False)
     if decision.action != END:
         return decision
     if decision.process.start is None:  # It has no identity to signal.
@@ -78,10 +78,7 @@ def _is_a_system_daemon(decision: Decision, snapshot: Snapshot) -> bool:
     return not (snapshot.is_a_person(decision.process.uid) or surely_a_jobs or decision.asked_for)
 
 
-def may_signal(decision: Decision, hook: Hook) -> bool:
-    """Whether this hook or command may signal the process."""
-    if decision.action != END or not hook.ends or hook.dry_run:
-        return False
-    if hook.only_uid not in (None, decision.process.uid):
-        return False
-    return decision.settings.mode in (("enforce", "warn", "audit") if hook.force else ("enforce",))
+def may_signal(decision: Decision, occasion: Occasion) -> bool:
+    """Returns whether this hook or command may signal the process."""
+    is_the_callers = occasion.user in (None, decision.process.uid)
+    return decision.action == END and is_the_callers and decision.settings.mode in occasion.signals_under

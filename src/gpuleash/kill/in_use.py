@@ -11,7 +11,7 @@ To have another job is no ground, or job arrays would keep every leak. claim.py 
 
 from __future__ import annotations
 
-from gpuleash.kill import clients, family, orphans
+from gpuleash.kill import clients, family, orphans, owner
 from gpuleash.model import (
     END,
     NEVER,
@@ -44,7 +44,7 @@ def find(decisions: dict[int, Decision], running: dict[int, Running], snapshot: 
     if not leftovers:
         return {}
     # What stays because it holds no GPU may need a leftover: a proxy needs its engine, and a pane its tmux server.
-    left = leftovers | {pid: each for pid, each in decisions.items() if each.reason == "no-gpu" and each.job}
+    left = leftovers | {pid: each for pid, each in decisions.items() if each.is_out_of_scope and each.job}
     connections = clients.Clients(left, running, snapshot)
     uses = _with_grounds_of_their_own(left, connections, running, snapshot)
     uses = _with_what_is_above(_with_what_they_run_or_call(uses, left, connections), left, snapshot)
@@ -66,7 +66,7 @@ def _can_be_spared(leftover: Decision, snapshot: Snapshot) -> bool:
 
     Nor does a connection spare a fork that `reap --orphans` has chosen, if that only inherited it, with its GPU.
     """
-    request = snapshot.hook.request
+    request = snapshot.occasion.request
     if leftover.asked_for:
         insists = request is None or bool(request.pids) or request.yes
         return not (insists or orphans.only_inherited_its_gpu(leftover, snapshot))
@@ -100,7 +100,7 @@ def _other_work(leftover: Decision, running: dict[int, Running], snapshot: Snaps
     """Returns the user's other jobs, and the steps that were running beside the leftover's own when that ended."""
     jobs = [job for job in running.values() if job.uid == leftover.process.uid and job.job != leftover.job]
     found = [Work(job=job.job, began=job.began, gpus=gpus.given_to_job(job.job, snapshot)) for job in jobs]
-    if leftover.step and leftover.reason != "job-over":
+    if leftover.step and leftover.ended != owner.JOB:
         found += _steps_beside(leftover.step, snapshot)
     # Where Slurm hands out no GPUs, none is any job's.
     return found if snapshot.site.gres else [work.but(gpus=frozenset()) for work in found]

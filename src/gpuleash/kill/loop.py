@@ -13,7 +13,6 @@ from gpuleash.model import (
     END,
     GRACE_BEGAN,
     IN_USE,
-    IN_USE_REASONS,
     KILL,
     NEVER,
     NO_LONGER_IN_USE,
@@ -21,8 +20,9 @@ from gpuleash.model import (
     TERM,
     WORKED,
     Decision,
-    Hook,
     Key,
+    Occasion,
+    Request,
     Signal,
     Snapshot,
     Turn,
@@ -97,10 +97,12 @@ class Loop:
         """Returns the seconds until the next turn, or None after the last."""
         snapshot, decisions = self._decide(self._watch.add_to(self._caller.scan()))
         owned = self._take_on(decisions, snapshot)
-        planned = [each for each in self._timing.plan(decisions, snapshot) if _concerns(each.leftover, snapshot.hook)]
+        planned = [
+            each for each in self._timing.plan(decisions, snapshot) if _concerns(each.leftover, snapshot.occasion)
+        ]
         turn = Turn(
             snapshot=snapshot,
-            decisions=tuple(each for each in decisions if _concerns(each, snapshot.hook)),
+            decisions=tuple(each for each in decisions if _concerns(each, snapshot.occasion)),
             owned=tuple(owned),
             planned=tuple(planned),
             due=tuple(self._due(planned, snapshot)),
@@ -128,21 +130,21 @@ class Loop:
 
         One sweep has an owner's lock, and it alone signals, logs and counts that owner's leftovers.
         """
-        hook, leftovers = snapshot.hook, []
+        occasion, leftovers = snapshot.occasion, []
         for decision in decisions:
-            if hook.ends and _concerns(decision, hook):
+            if not occasion.only_looks and _concerns(decision, occasion):
                 self._note(decision, snapshot)
                 leftovers += [decision] if decision.action == END else []
-        self._lock(leftovers, hook)
+        self._lock(leftovers, occasion.job)
         return [each for each in leftovers if each.owner_id in self._history.locked]
 
-    def _lock(self, leftovers: list[Decision], hook: Hook) -> None:
-        for owner_id in {each.owner_id for each in leftovers if each.job == hook.job or not self._caller.in_background}:
+    def _lock(self, leftovers: list[Decision], own_job: int | None) -> None:
+        for owner_id in {each.owner_id for each in leftovers if each.job == own_job or not self._caller.in_background}:
             self._history.lock(owner_id)
 
     def _note(self, decision: Decision, snapshot: Snapshot) -> None:
         """For the sweeps that come later, or take over."""
-        history, process, is_in_use = self._history, decision.process, decision.reason in IN_USE_REASONS
+        history, process, is_in_use = self._history, decision.process, bool(decision.use)
         if is_in_use or decision.action == END:
             self._note_seen(decision, snapshot)
         if is_in_use:
@@ -156,7 +158,7 @@ class Loop:
 
     def _note_seen(self, leftover: Decision, snapshot: Snapshot) -> None:
         is_first = self._history.add(leftover.process.key, SEEN, leftover.job, leftover.known_pins)
-        if is_first and snapshot.memory is None and snapshot.hook.closes(leftover.process):
+        if is_first and snapshot.memory is None and snapshot.occasion.has_just_ended(leftover.process):
             self._seen_without_nvml.add(leftover.process.key)
 
     def _note_start_of_grace(self, leftover: Decision) -> None:
@@ -227,25 +229,25 @@ class Loop:
         if self._was_stale or (self._timing.has_seen_a_grace_end and not snapshot.settled):
             return 0.0
         until_due = [each.due - snapshot.now for each in turn.awaited if each.due > snapshot.now]
-        since_news = snapshot.now - max(self._last_signal_at, snapshot.hook.time)
+        since_news = snapshot.now - max(self._last_signal_at, snapshot.occasion.time)
         pause = min([since_news / 8, *until_due, *([USUAL_PAUSE] if any(map(is_coming, turn.awaited)) else [])])
         return min(max(pause, SHORTEST_PAUSE), longest)
 
 
-def _concerns(decision: Decision, hook: Hook) -> bool:
-    """Whether the hook attends to the process at all."""
+def _concerns(decision: Decision, occasion: Occasion) -> bool:
+    """Returns whether this hook or command attends to the process at all."""
     if decision.settings.mode == "off":
         return False
-    is_an_ordinary_leftover = decision.action == END and not decision.asked_for
-    if (
-        hook.request
-        and is_an_ordinary_leftover
-        and (hook.request.pids or not hook.request.is_about_the_gpus_of(decision))
-    ):
+    if decision.action == END and not (decision.asked_for or _is_within_its_aim(decision, occasion.request)):
         return False
-    if hook.only_step is not None:
-        return decision.step is not None and decision.step.id == hook.only_step
-    return hook.only_job in (None, decision.job) or decision.asked_for
+    if occasion.only_step is not None:
+        return decision.step is not None and decision.step.id == occasion.only_step
+    return occasion.only_job in (None, decision.job) or decision.asked_for
+
+
+def _is_within_its_aim(leftover: Decision, request: Request | None) -> bool:
+    """Returns False for a leftover that `reap --orphans` passes over, because it was given pids or other GPUs."""
+    return request is None or (not request.pids and request.is_about_the_gpus_of(leftover))
 
 
 def is_coming(signal: Signal) -> bool:

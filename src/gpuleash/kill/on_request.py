@@ -38,7 +38,7 @@ def can_be_named(process: Process, snapshot: Snapshot) -> bool:
 
 def is_meant(tree: Tree, request: Request, snapshot: Snapshot) -> bool:
     """Returns whether it is of the job that the caller names or is in. Leftovers and dead ends are, whoever's."""
-    top, named_job = tree[0], snapshot.hook.only_job
+    top, named_job = tree[0], snapshot.occasion.only_job
     jobs = {job_of(top), *top.jobs} - {None}
     if request.job in jobs:
         return True
@@ -107,12 +107,14 @@ def is_working(tree: Tree, snapshot: Snapshot) -> bool:
 
 def if_asked_for(decision: Decision, snapshot: Snapshot) -> Decision:
     """Returns the decision, or one that ends the process because the request has chosen it or a process above it."""
-    request = snapshot.hook.request
+    request = snapshot.occasion.request
     if request is None or not _is_chosen(decision, request, snapshot):
         return decision
     if decision.action == END:
         return decision.but(asked_for=True)
-    return decision.but(action=END, reason="user-asked", since=snapshot.hook.time, asked_for=True)
+    return decision.but(
+        action=END, reason="user-asked", since=snapshot.occasion.time, asked_for=True, is_out_of_scope=False
+    )
 
 
 def _is_chosen(decision: Decision, request: Request, snapshot: Snapshot) -> bool:

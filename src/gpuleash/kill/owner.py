@@ -33,9 +33,20 @@ USERS_JOBS = "all its user's jobs"  # Unowned=reap
 COMMAND = "command"  # Of `gpuleash run`.
 UNKNOWN = "unknown"  # It never ends.
 
+# The log's word for the end of each.
+REASONS = {
+    TASK: "task-crashed",
+    HIDDEN_TASK: "hidden-task",
+    STEP: "step-over",
+    JOB: "job-over",
+    ADOPTING_JOBS: "adopted-job-over",
+    USERS_JOBS: "user-has-no-job",
+    COMMAND: "command-over",
+}
+
 
 class End(Frozen):
-    reason: str  # The log's word for it.
+    kind: str  # Of the owner that has ended. A step's process also goes with its job.
     at: float | None  # None if only the fact is known.
 
 
@@ -77,7 +88,7 @@ def _kind_of_owner(process: Process, evidence: int, step: Step, snapshot: Snapsh
 
 
 def _task_has_failed(process: Process, step: Step, snapshot: Snapshot) -> bool:
-    return snapshot.hook.closes(process) or any(task == process.task for task, _, _ in step.failures)
+    return snapshot.occasion.has_just_ended(process) or any(task == process.task for task, _, _ in step.failures)
 
 
 def is_kept_for_job(step: Step, snapshot: Snapshot) -> bool:
@@ -100,10 +111,10 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
         return False
     if was_or_follows_a_leftover(process, snapshot):
         return True
-    if not snapshot.hook.closes(process):
+    if not snapshot.occasion.has_just_ended(process):
         return False
     if process.exiting:  # It shows no fds, so it may be a holder that the driver has yet to let go.
-        return process.started <= snapshot.hook.time and process.key not in snapshot.had_no_gpu
+        return process.started <= snapshot.occasion.time and process.key not in snapshot.had_no_gpu
     return _pins_a_gpu(process, snapshot) and _held_it_at_the_end(process, snapshot)
 
 
@@ -117,8 +128,8 @@ def _held_it_at_the_end(holder: Process, snapshot: Snapshot) -> bool:
     """Once srun has returned, the job may ask a daemon of that step to open a GPU, or to start a holder."""
     if holder.key in snapshot.had_no_gpu:
         return False
-    if snapshot.hook.came_late:  # Nobody saw who held a GPU when the step ended, but a worker has from its birth.
-        return holder.forked and not holder.has_context and holder.started <= snapshot.hook.time
+    if snapshot.occasion.came_late:  # Nobody saw who held a GPU when the step ended, but a worker has from its birth.
+        return holder.forked and not holder.has_context and holder.started <= snapshot.occasion.time
     # One that turns up after the first scan counts only if the step left no daemon: all else that it left is going too.
     left_a_daemon = any((*key, SEEN) not in snapshot.history for key in snapshot.had_no_gpu)
     return holder.key in snapshot.held_at_first or not left_a_daemon
@@ -137,13 +148,8 @@ def was_or_follows_a_leftover(process: Process, snapshot: Snapshot) -> bool:
 
 
 def _slurms_sigkill_missed(process: Process, step: Step, snapshot: Snapshot) -> bool:
-    if not (snapshot.hook.after_sigkill and snapshot.hook.step == step.id):
-        return False
-    if step.gpus is None:  # The first release's shim cannot tell Slurm's SIGKILL from another's. The controller can.
-        answer = snapshot.answers.get(step.job)
-        if answer is None or answer.state in ("RUNNING", "SUSPENDED"):
-            return False
-    return is_hidden_from_linuxproc(process, snapshot)
+    had_sigkill = snapshot.occasion.seconds_to_drain is not None and snapshot.occasion.step == step.id
+    return had_sigkill and is_hidden_from_linuxproc(process, snapshot)
 
 
 def is_hidden_from_linuxproc(process: Process, snapshot: Snapshot) -> bool:
@@ -164,32 +170,32 @@ def ended_at(owner: Owner, snapshot: Snapshot) -> End | None:
         return None
     if snapshot.command:
         at = snapshot.command.ended_at
-        return None if at == COMMAND_RUNS else End(reason="command-over", at=at)
+        return None if at == COMMAND_RUNS else End(kind=COMMAND, at=at)
     ends = [end for run in owner.runs if (end := job_ended_at(run, snapshot)) is not None]
     if len(ends) < len(owner.runs):
         return _ended_within_its_job(owner, owner.step, snapshot) if owner.step else None
     if owner.kind == USERS_JOBS:
-        return End(reason="user-has-no-job", at=None)
-    return End(reason="adopted-job-over" if owner.kind == ADOPTING_JOBS else "job-over", at=max(ends))
+        return End(kind=USERS_JOBS, at=None)
+    return End(kind=ADOPTING_JOBS if owner.kind == ADOPTING_JOBS else JOB, at=max(ends))
 
 
 def _ended_within_its_job(owner: Owner, step: Step, snapshot: Snapshot) -> End | None:
-    hook = snapshot.hook
-    if hook.needs_the_controller:
+    occasion = snapshot.occasion
+    if occasion.needs_the_controller:
         return None
     if owner.kind == HIDDEN_TASK:  # Slurm drains the node if it stays, so its grace ends before Slurm's patience.
         grace = snapshot.settings_of(step.job, step).grace_seconds
-        return End(reason="hidden-task", at=hook.time - max(0, grace - hook.limit))
+        return End(kind=HIDDEN_TASK, at=occasion.time - max(0, grace - (occasion.seconds_to_drain or 0)))
     if owner.kind == TASK:
-        return End(reason="task-crashed", at=next((at for task, _, at in step.failures if task == owner.task), None))
+        return End(kind=TASK, at=next((at for task, _, at in step.failures if task == owner.task), None))
     if owner.kind == STEP and step.id not in snapshot.live:
-        return End(reason="step-over", at=step.ended)
+        return End(kind=STEP, at=step.ended)
     return None
 
 
 def job_ended_at(run: JobRun, snapshot: Snapshot) -> float | None:
     """When that run of the job ended, or None unless it is known to have. Nothing else says that a job is over."""
-    by_epilog = None if snapshot.hook.needs_the_controller else _by_epilog(run, snapshot)
+    by_epilog = None if snapshot.occasion.needs_the_controller else _by_epilog(run, snapshot)
     answer = snapshot.answers.get(run.job)
     if by_epilog is not None or answer is None or answer.asked < run.during:
         return by_epilog

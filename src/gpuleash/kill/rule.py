@@ -11,6 +11,7 @@ from gpuleash.model import (
     DESCENT,
     END,
     ENVIRONMENT,
+    EXEMPT,
     IN_USE,
     MARK,
     NEVER,
@@ -39,9 +40,11 @@ def decide(snapshot: Snapshot) -> list[Decision]:
     _add_supervisors(decisions, snapshot)
     for pid, decision in decisions.items():
         decision = exempt.unless_exempt(decision, snapshot)
-        decisions[pid] = _with_its_past(decision, snapshot) if decision.action == END else decision
+        decisions[pid] = _with_how_it_was_left(decision, snapshot) if decision.action == END else decision
     decisions = _spare_what_is_in_use(decisions, running, snapshot)
-    return [each.but(enforced=True) if exempt.may_signal(each, snapshot.hook) else each for each in decisions.values()]
+    return [
+        each.but(enforced=True) if exempt.may_signal(each, snapshot.occasion) else each for each in decisions.values()
+    ]
 
 
 def _by_owners(running: dict[int, Running], snapshot: Snapshot) -> dict[int, Decision]:
@@ -73,9 +76,10 @@ def _by_owner(process: Process, whose: Owner, dead_end_at: float, snapshot: Snap
         decision = decision.but(pins=pins, devices=pins if snapshot.memory else process.devices)
     if end is None:
         return _while_its_owner_runs(decision, snapshot)
-    if end.reason == "job-over" and not _is_in_scope(decision, snapshot):
+    if end.kind == owner.JOB and not _is_in_scope(decision, snapshot):
         return _without_a_gpu(decision)
-    return decision.but(action=END, reason=end.reason, since=_start_of_grace(decision, end, snapshot))
+    since = _start_of_grace(decision, end, snapshot)
+    return decision.but(action=END, ended=end.kind, reason=owner.REASONS[end.kind], since=since)
 
 
 def _is_in_scope(decision: Decision, snapshot: Snapshot) -> bool:
@@ -89,7 +93,7 @@ def _start_of_grace(decision: Decision, end: owner.End, snapshot: Snapshot) -> f
     """Its owner's end. One that was its step's leftover gets no second grace when the job ends."""
     seen = snapshot.note(decision.process, SEEN)
     if end.at is None:
-        return seen.time if seen else snapshot.hook.time
+        return seen.time if seen else snapshot.occasion.time
     if seen is None or (decision.step and owner.is_kept_for_job(decision.step, snapshot)):
         return end.at
     return min(end.at, seen.time)
@@ -102,8 +106,8 @@ def _while_its_owner_runs(decision: Decision, snapshot: Snapshot) -> Decision:
     if decision.evidence == DESCENT:
         return decision.but(reason="step-live")
     if decision.evidence == ENVIRONMENT:
-        is_in_a_running_step = decision.process.cgroup and decision.is_dead_ranks_worker
-        return decision.but(reason="dead-rank-worker" if is_in_a_running_step else "job-not-over")
+        decision = decision.but(is_in_a_running_step=bool(decision.process.cgroup))
+        return decision.but(reason="dead-rank-worker" if is_a_running_steps_worker(decision) else "job-not-over")
     if decision.owner.kind == owner.ADOPTING_JOBS:
         return decision.but(reason="adopted")
     return decision.but(action=REPORT, reason="unowned") if decision.process.devices else _without_a_gpu(decision)
@@ -112,12 +116,13 @@ def _while_its_owner_runs(decision: Decision, snapshot: Snapshot) -> Decision:
 def _while_its_job_runs(decision: Decision, step: Step, snapshot: Snapshot) -> Decision:
     process = decision.process
     if step.id in snapshot.live:
-        if decision.evidence == MARK and process.devices and unmarked.is_orphan(process, snapshot):
+        decision = decision.but(is_in_a_running_step=decision.evidence == MARK)
+        if decision.is_in_a_running_step and process.devices and unmarked.is_orphan(process, snapshot):
             return decision.but(reason="dead-rank-worker" if decision.is_dead_ranks_worker else "orphan")
         return decision.but(reason="step-live")
     if owner.is_kept_for_job(step, snapshot):
         return decision.but(reason="kept-for-job")
-    if snapshot.hook.needs_the_controller:
+    if snapshot.occasion.needs_the_controller:
         return decision.but(reason="job-not-over")
     return decision.but(reason="kept-for-job") if process.devices else _without_a_gpu(decision)
 
@@ -125,7 +130,7 @@ def _while_its_job_runs(decision: Decision, step: Step, snapshot: Snapshot) -> D
 def _without_a_gpu(decision: Decision) -> Decision:
     if decision.process.unseen:  # It may hold one.
         return decision.but(action=CANNOT_SEE, reason="unreadable")
-    return decision.but(reason="no-gpu")
+    return decision.but(reason="no-gpu", is_out_of_scope=True)
 
 
 def _add_supervisors(decisions: dict[int, Decision], snapshot: Snapshot) -> None:
@@ -136,7 +141,8 @@ def _add_supervisors(decisions: dict[int, Decision], snapshot: Snapshot) -> None
             if other is None or not _goes_with(other, holder):
                 break
             if other.action != END:
-                other = other.but(action=END, reason=holder.reason, since=holder.since, owner=holder.owner)
+                other = other.but(action=END, ended=holder.ended, reason=holder.reason, is_out_of_scope=False)
+                other = other.but(since=holder.since, owner=holder.owner)
             decisions[above.pid] = other.but(
                 devices=other.devices | holder.devices,
                 pins=other.pins | holder.pins,
@@ -149,8 +155,7 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
         return False
     if above.action == END:
         return True
-    its_owner_has_ended = holder.reason not in ("dead-rank", "user-asked", "parent-gone")
-    return its_owner_has_ended and holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
+    return bool(holder.ended) and holder.evidence in (MARK, ENVIRONMENT) and above.owner.runs == holder.owner.runs
 
 
 def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
@@ -166,14 +171,20 @@ def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
 def _is_or_was_a_worker(decision: Decision, snapshot: Snapshot) -> bool:
     """One that is exiting after its SIGTERM shows no fds, while the driver frees its GPU."""
     process = decision.process
-    if (decision.reason, decision.evidence) == ("step-live", MARK) and process.forked and process.exiting:
+    if decision.is_in_a_running_step and decision.action != END and process.forked and process.exiting:
         return snapshot.note(process, TERM) is not None
-    return decision.reason == "dead-rank-worker"
+    return is_a_running_steps_worker(decision)
+
+
+def is_a_running_steps_worker(decision: Decision) -> bool:
+    """Returns whether it is a dead rank's worker that is spared only because its step runs on."""
+    is_spared = decision.action == SPARE and decision.evidence != EXEMPT and not decision.use
+    return is_spared and decision.is_in_a_running_step and decision.is_dead_ranks_worker
 
 
 def counts_dead_ranks(decision: Decision, snapshot: Snapshot) -> bool:
     """Returns whether the workers of a dead rank would be leftovers here. An audit shows ReapAt=rank's gain."""
-    if not snapshot.hook.takes_dead_ranks:
+    if not snapshot.occasion.takes_dead_ranks:
         return False
     steps = [decision.step] if decision.step else snapshot.live_steps(decision.job)
     if any(step.reap_at == "job" for step in steps):
@@ -181,8 +192,11 @@ def counts_dead_ranks(decision: Decision, snapshot: Snapshot) -> bool:
     return owner.reap_at(steps, decision.settings) in ("rank", "parent") or decision.settings.mode == "audit"
 
 
-def _with_its_past(leftover: Decision, snapshot: Snapshot) -> Decision:
-    """One that is exiting shows no fds while its GPU is not yet free, and a supervisor may be between two workers."""
+def _with_how_it_was_left(leftover: Decision, snapshot: Snapshot) -> Decision:
+    """Returns the decision with how its owner ended and, if it shows no GPU now, with those that it was seen to pin.
+
+    One that is exiting shows no fds while its GPU is not yet free, and a supervisor may be between two workers.
+    """
     if not leftover.process.devices:
         notes = filter(None, (snapshot.note(leftover.process, kind) for kind in (SEEN, TERM)))
         pinned = frozenset[str]().union(*(note.devices for note in notes))
@@ -201,7 +215,9 @@ def _spare_what_is_in_use(
             decisions[pid] = decisions[pid].but(lost_use=uses[pid], claimed_by=job.job, since=since)
         uses = in_use.find({pid: each for pid, each in decisions.items() if pid not in claims}, running, snapshot)
     for pid, use in uses.items():
-        decisions[pid] = decisions[pid].but(action=SPARE, reason=use.reason, jobs=(use.job,) if use.job else ())
+        decisions[pid] = decisions[pid].but(
+            action=SPARE, use=use, reason=use.reason, jobs=(use.job,) if use.job else ()
+        )
     return {pid: _with_new_grace(each, snapshot) for pid, each in decisions.items()}
 
 

@@ -22,7 +22,7 @@ def with_how_its_owner_ended(leftover: Decision, snapshot: Snapshot) -> Decision
         return _under_run(leftover, snapshot.command)
     if leftover.owner.kind == owner.HIDDEN_TASK:
         return leftover.but(missed_request=True)
-    if step is None or leftover.reason in ("dead-rank", "user-asked", "parent-gone"):
+    if step is None or not leftover.ended:
         return leftover
     if was_asked_to_stop(step, snapshot):
         return leftover.but(may_have_had_request=True, since=_start_of_grace(leftover, step, snapshot))
@@ -69,4 +69,4 @@ def _start_of_grace(leftover: Decision, step: Step, snapshot: Snapshot) -> float
     if leftover.asked_for or (answer and answer.state not in ("RUNNING", "SUSPENDED")):
         return leftover.since  # A leftover that holds a cancelled step's output keeps the Epilog from running.
     is_wanted = snapshot.waiting_job is not None and gpus.is_on_the_callers_gpus(leftover, snapshot)
-    return snapshot.hook.time if is_wanted and leftover.pins else NEVER
+    return snapshot.occasion.time if is_wanted and leftover.pins else NEVER

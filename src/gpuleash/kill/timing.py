@@ -158,7 +158,7 @@ def _time_to_act(leftover: Decision, snapshot: Snapshot) -> float:
     """Returns the least time from its SIGTERM to its SIGKILL."""
     seconds = min(HANDLER_SECONDS, leftover.settings.grace_seconds) if leftover.process.handles_term is not False else 0
     if leftover.owner.kind == owner.HIDDEN_TASK:  # Slurm drains the node if it stays.
-        seconds = min(seconds, snapshot.hook.limit)
+        seconds = min(seconds, snapshot.occasion.seconds_to_drain or 0)
     return max(seconds, TERM_TO_KILL_SECONDS)
 
 
@@ -194,7 +194,7 @@ def _users_of_gpus(snapshot: Snapshot) -> dict[int, set[int]]:
 def _takes_another_users_gpu(leftover: Decision, given: dict[int, set[int]], snapshot: Snapshot) -> bool:
     """Such as a `python train.py &` that was still importing when its job ended."""
     process = leftover.process
-    if leftover.reason != "job-over" or not process.devices or _opened_its_gpu_at(process, snapshot) <= leftover.since:
+    if leftover.ended != owner.JOB or not process.devices or _opened_its_gpu_at(process, snapshot) <= leftover.since:
         return False
     return any(given.get(gpu, set()) - {process.uid} for gpu in gpu_numbers(leftover.pins))
 
@@ -236,7 +236,13 @@ def _only_listens(members: list[Decision], snapshot: Snapshot) -> bool:
 
 
 def _idle_for_long_enough_at(processes: list[Process], snapshot: Snapshot) -> float:
-    """A thread that waits for a CPU may be about to work, or only to wake. The next scan will show which."""
+    """A thread that waits for a CPU may be about to work, or only to wake. The next scan will show which.
+
+    One that is blocked writing to a pipe waits for its reader, and so is idle only if that is in the family.
+    """
+    read_here = family.read_by(processes)
+    if not all(each.blocked_writing <= read_here for each in processes):
+        return NEVER
     times = [activity.idle_ever_since(each, snapshot) for each in processes]
     at = max(NEVER if time is None else time for time in times) + IDLE_SECONDS
     return max(at, snapshot.now + NEXT_SCAN_SECONDS) if any(each.running for each in processes) else at

@@ -103,7 +103,7 @@ def _job_named_by(orphan: Process, snapshot: Snapshot) -> Owner | None:
 
 def _is_contradicted(orphan: Process, snapshot: Snapshot) -> bool:
     """Whether the job is of another cluster, or the name of a damaged record gives the orphan's mark to another."""
-    if orphan.cluster and snapshot.hook.cluster and orphan.cluster != snapshot.hook.cluster:
+    if orphan.cluster and snapshot.occasion.cluster and orphan.cluster != snapshot.occasion.cluster:
         return True
     return snapshot.records.damaged.get(orphan.step_id, orphan.job) != orphan.job
 
@@ -111,7 +111,7 @@ def _is_contradicted(orphan: Process, snapshot: Snapshot) -> bool:
 def _may_be_hidden(orphan: Process, job: int, snapshot: Snapshot) -> bool:
     """With PrivateData=jobs, the controller answers for another user's job as it does for a forgotten one."""
     answer = snapshot.answers.get(job)
-    is_anothers = snapshot.hook.only_uid is not None and orphan.job_uid not in (None, orphan.uid)
+    is_anothers = snapshot.occasion.user is not None and orphan.job_uid not in (None, orphan.uid)
     return is_anothers and answer is not None and answer.ended is None
 
 
@@ -205,13 +205,13 @@ def _runs_not_over_at_its_start(process: Process, snapshot: Snapshot) -> list[Jo
     for record in snapshot.records.every_job():
         if record.uid == process.uid and record.began and process.started < (record.ended or 0):
             jobs.add(record.job)
-    runs = (JobRun(job=job, during=process.started, node=snapshot.hook.node) for job in jobs)
+    runs = (JobRun(job=job, during=process.started, node=snapshot.occasion.node) for job in jobs)
     return [run for run in runs if _began_before_the_end(run, snapshot)]
 
 
 def _start_of(job: int, snapshot: Snapshot) -> tuple[float, float]:
     """The earliest and the latest that the job can have begun on this node."""
-    record, answer = snapshot.records.job(job, snapshot.hook.node), snapshot.answers.get(job)
+    record, answer = snapshot.records.job(job, snapshot.occasion.node), snapshot.answers.get(job)
     prolog, started = record.began if record else None, answer.started if answer else None
     if started is None:
         return (prolog, prolog) if prolog else (LONG_AGO, NEVER)
@@ -262,4 +262,4 @@ def _by_user(process: Process, running: dict[int, Running], snapshot: Snapshot) 
 
 def _latest_run(job: int, snapshot: Snapshot) -> JobRun:
     answer = snapshot.answers.get(job)
-    return JobRun(job=job, during=(answer and answer.started) or LONG_AGO, node=snapshot.hook.node)
+    return JobRun(job=job, during=(answer and answer.started) or LONG_AGO, node=snapshot.occasion.node)

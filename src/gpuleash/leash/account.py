@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from gpuleash.model import IN_USE_REASONS, KILL, TERM, Decision, Key, Turn, gpu_numbers
+from gpuleash.model import KILL, TERM, Decision, Key, Turn, gpu_numbers
 from gpuleash.node.gpu_memory import Readings
 from gpuleash.node.gpus import label
 from gpuleash.node.history import History
@@ -51,8 +51,8 @@ class Account:
         return f"waiting for what {self._program} started to finish, for up to {seconds:.0f} s: {self._listed(keys)}."
 
     def close(self, decisions: Sequence[Decision], refused: Collection[Key], unseen: bool) -> None:
-        self.in_use = [each.process.key for each in decisions if each.reason in IN_USE_REASONS]
-        left = [each.process.key for each in decisions if each.reason not in IN_USE_REASONS]
+        self.in_use = [each.process.key for each in decisions if each.use]
+        left = [each.process.key for each in decisions if not each.use]
         for key in left:
             self._signalled.pop(key, None)
         if self._signalled and self._signalled != {self.command: TERM}:

@@ -11,11 +11,12 @@ from gpuleash.kill.timing import TERM_TO_KILL_SECONDS
 from gpuleash.leash.account import Account
 from gpuleash.leash.nameplate import Nameplate
 from gpuleash.leash.tree import Tree
-from gpuleash.model import IN_USE_REASONS, NEVER, Command, Hook, Key, Process, Settings, Snapshot, Turn
+from gpuleash.model import NEVER, Command, Hook, Key, Process, Settings, Snapshot, Turn
 from gpuleash.node import proc
 from gpuleash.node.examine import Examiner
 from gpuleash.node.history import History
 from gpuleash.scan.connections import Connections
+from gpuleash.scan.occasion import seen_by
 
 MOST_BLIND_SCANS = 1000  # In a row, before pausing between them.
 UNSEEN_SECONDS = loop.HOPELESS_SECONDS + 5.0  # After the grace, for a child that shows in no scan.
@@ -75,7 +76,7 @@ class Leftovers(loop.Caller):
         snapshot = Snapshot(
             now=proc.now(), hook=self._hook, settings=self._settings, processes=found, tree=found, settled=settled
         )
-        snapshot = self._connections.add_to(snapshot)
+        snapshot = self._connections.add_to(seen_by(self._hook, snapshot))
         return snapshot.but(command=self._command(snapshot))
 
     def _command(self, snapshot: Snapshot) -> Command:
@@ -102,7 +103,7 @@ class Leftovers(loop.Caller):
         self._account.note(turn)
         if self._attend(turn):
             self._settings = self._settings.but(grace_seconds=0.0)
-        in_use = any(each.reason in IN_USE_REASONS for each in turn.decisions)
+        in_use = any(each.use for each in turn.decisions)
         if turn.decisions:
             last_grace = NEVER if in_use else max(each.grace_ends for each in turn.decisions)
             self._late_at = last_grace + TERM_TO_KILL_SECONDS

@@ -16,6 +16,7 @@ from gpuleash.node.gpu_memory import Readings
 from gpuleash.node.history import History
 from gpuleash.scan.listed import Listed
 from gpuleash.scan.lookout import Lookout
+from gpuleash.scan.occasion import seen_by
 
 
 class Orphans(loop.Caller):
@@ -57,7 +58,7 @@ class Orphans(loop.Caller):
             adopters=frozenset({os.getpid()}), devices=self._examiner.device_names,
             command=Command(pid=self._account.command[0], ended_at=COMMAND_RUNS),
         )  # fmt: skip
-        return snapshot.but(memory=self._listed.memory(self._nvml.latest, snapshot))
+        return seen_by(self._hook, snapshot).but(memory=self._listed.memory(self._nvml.latest, snapshot))
 
     def _not_orphans(self) -> set[int]:
         """Returns the keeper's own children: the command, the witness and NVML's helper."""

@@ -95,7 +95,6 @@ class _Reading:
         self._pace = deadline.Pace(time_is_up)
         self.facts: dict[str, object] = {}
         self._complete = False  # All was read, so a later look can build on this one.
-        self._tables: dict[str, fds.Table] = {}  # By thread.
         self._mapped: set[str] | None = None  # Devices.
         self._address_space = 0
 
@@ -133,8 +132,8 @@ class _Reading:
             return facts.update(earlier.facts | facts | {"unseen": HANGS})
         if earlier and not (found.state == "S" and self._can_build_on(earlier)):
             earlier = None
-        if earlier and not self._has_run_since(earlier) and all(t.unchecked <= 0 for t in earlier._tables.values()):
-            self._complete, self._tables, self._mapped = True, earlier._tables, earlier._mapped
+        if earlier and not self._has_run_since(earlier):
+            self._complete, self._mapped = True, earlier._mapped
             return facts.update(earlier.facts | facts)
         try:
             self._read_private(earlier, live_jobs)
@@ -199,8 +198,7 @@ class _Reading:
             if facts["job"] in live_jobs:
                 facts["script"] = script.of(program, self._folder, thread)
                 return
-        self._read_fds(threads, earlier)
-        self._read_activity(threads)
+        self._read_activity(threads, self._read_fds(thread))
         # From here on it is the process's memory that is read, which waits for a lock that a driver may hold.
         self._read_maps(thread, threads, earlier)
         if self._wants_environ and self._process.mark:
@@ -208,18 +206,14 @@ class _Reading:
         facts["script"] = earlier.facts["script"] if earlier else script.of(program, self._folder, thread)
         self._complete = True
 
-    def _read_fds(self, threads: dict[str, proc.Stat], earlier: _Reading | None) -> None:
-        tables = fds.Tables(self._folder, self._devices, self._pace)
+    def _read_fds(self, thread: str) -> fds.Table:
+        table = fds.Table()
         try:
-            tables.read(list(threads), earlier._tables if earlier else {}, not earlier or self._has_run_since(earlier))
+            table.read(self._folder, thread, self._devices, self._pace)
         finally:
-            self._tables = tables.of_thread
-            self.facts.update(
-                devices=device_set(*(table.devices for table in tables.distinct)),
-                sockets=frozenset(inode for table in tables.distinct for inode in table.sockets),
-                reads=frozenset(inode for table in tables.distinct for inode in table.reads.values()),
-                writes=frozenset(inode for table in tables.distinct for inode in table.writes.values()),
-            )
+            self.facts.update(devices=table.devices, sockets=frozenset(table.sockets))
+            self.facts.update(reads=frozenset(table.reads.values()), writes=frozenset(table.writes.values()))
+        return table
 
     def _read_maps(self, thread: str, threads: dict[str, proc.Stat], earlier: _Reading | None) -> None:
         """A fork inherits neither the mapping of nvidia-uvm nor CUDA's threads."""
@@ -246,14 +240,14 @@ class _Reading:
             raise ValueError(f"it has more than {MOST_ENVIRON_BYTES >> 20} MiB of environment")
         self.facts.update(parse_environ(raw))
 
-    def _read_activity(self, threads: dict[str, proc.Stat]) -> None:
+    def _read_activity(self, threads: dict[str, proc.Stat], table: fds.Table) -> None:
         try:
             written = (proc.read("io", self._folder) or b"").partition(b"wchar:")[2].split()
         except PermissionError:
             written = []
         self.facts["written"] = int(written[0]) if written else 0
-        sleepers = [name for name, each in threads.items() if each.state == "S" and name in self._tables]
-        waits = {int(name): blocked.Wait(self._folder, name, self._tables[name]) for name in self._pace(sleepers)}
+        sleepers = [name for name, each in threads.items() if each.state == "S"]
+        waits = {int(name): blocked.Wait(self._folder, name, table) for name in self._pace(sleepers)}
         kinds, main = {wait.kind for wait in waits.values()}, waits.get(self._process.pid)
         self.facts.update(
             blocked_writing=frozenset(pipe for wait in waits.values() for pipe in wait.writing),
@@ -262,5 +256,5 @@ class _Reading:
             main_is_blocked=main is not None and main.kind in (blocked.READ, blocked.WRITE, blocked.LOCK),
             sleeps=blocked.SLEEP in kinds,
             waits_for_work=self.facts["waits_for_work"] or blocked.WORK in kinds,
-            rests=kinds.isdisjoint((blocked.WRITE, blocked.WORK, blocked.UNKNOWN)),
+            rests=kinds.isdisjoint((blocked.WORK, blocked.UNKNOWN)),
         )

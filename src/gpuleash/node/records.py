@@ -1,8 +1,7 @@
-"""The records under /run/gpuleash. docs/architecture.md gives their format."""
+"""The records under /run/gpuleash. RECORDS.md, beside this file, gives their format."""
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 import time
@@ -12,7 +11,6 @@ from gpuleash.node import proc, trust
 
 ROOT = "/run/gpuleash"
 VERSION = "1"
-QUIET = f"{ROOT}/quiet"  # While it exists, the Prolog of a job with no GPU has nothing to do, and starts no Python.
 DRAFT_SECONDS = 10.0
 
 
@@ -20,25 +18,20 @@ class BadRecord(Exception):
     """A record that cannot be believed. It is no evidence of anything."""
 
 
-class NewerRecord(BadRecord):
-    """One that a later release wrote, and may still need."""
-
-
 def _time(text: str) -> float | None:
     return int(text) / 1000 or None
 
 
 def _step(id: int, fields: dict[str, str]) -> Step:
-    signals = frozenset(int(word.partition(":")[0]) for word in fields.get("signals", "").split())
-    failures = (word.split(":") for word in fields.get("failures", "").split())
+    signals = frozenset(int(word.partition(":")[0]) for word in fields["signals"].split())
+    failures = (word.split(":") for word in fields["failures"].split())
     return Step(
         id=id, node=fields["node"], job=int(fields["job"]), number=int(fields["step"]), uid=int(fields["uid"]),
         stepd=(int(fields["stepd"]), int(fields["stepd_start"])), socket=fields["socket"],
         born=int(fields["born"]) / 1000, ended=_time(fields["ended"]), keep=fields["keep"] != "0",
-        reap_at=fields.get("reap_at", ""), swept=fields.get("swept") == "1",
-        session=int(fields.get("session", 0)), gpus=fields.get("gpus"),
-        partition=fields.get("partition", ""), user=fields.get("user", ""), array=fields.get("array", ""),
-        output=fields.get("output", ""), signals=signals,
+        reap_at=fields.get("reap_at", ""), swept=fields.get("swept") == "1", session=int(fields["session"]),
+        gpus=fields["gpus"], partition=fields["partition"], user=fields["user"], array=fields["array"],
+        output=fields["output"], signals=signals,
         failures=tuple((int(task), int(status), int(at) / 1000) for task, status, at in failures),
     )  # fmt: skip
 
@@ -46,8 +39,8 @@ def _step(id: int, fields: dict[str, str]) -> Step:
 def _job(job: int, node: str, fields: dict[str, str]) -> Job:
     return Job(
         job=job, node=node, ended=_time(fields["ended"]), keep=fields["keep"] != "0",
-        began=_time(fields.get("began", "0")), uid=int(fields["uid"]) if fields.get("uid") else None,
-        user=fields.get("user", ""), gpus=fields.get("gpus", ""), partition=fields.get("partition", ""),
+        began=_time(fields["began"]), uid=int(fields["uid"]) if fields["uid"] else None,
+        user=fields["user"], gpus=fields["gpus"], partition=fields["partition"],
         sluid=fields.get("sluid", ""),
     )  # fmt: skip
 
@@ -73,11 +66,6 @@ def directory(name: str = "", create: bool = False) -> str:
 
 
 def _read_text(path: str) -> str:
-    if stat.S_ISLNK((info := os.lstat(path)).st_mode) and info.st_uid == 0:
-        try:
-            return os.readlink(path)
-        except OSError:  # A file has just replaced it.
-            pass
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         info = os.fstat(fd)
@@ -91,8 +79,6 @@ def _read_text(path: str) -> str:
 def read_fields(path: str) -> dict[str, str]:
     text = _read_text(path)
     fields = {key: value for key, _, value in (line.partition("=") for line in text.split("\n"))}
-    if fields.get("version", "").isdigit() and fields["version"] != VERSION:
-        raise NewerRecord(f"of version {fields['version']}, and this release reads {VERSION}")
     if fields.get("version") != VERSION or not text.endswith("\nend\n"):
         raise BadRecord("cut short or damaged")
     return fields
@@ -140,8 +126,7 @@ def load(only_job: int | None = None) -> Records:
     try:
         fields = read_fields(f"{directory()}/node")
         if fields["space"] == here:
-            gres = fields["gres"] == "1" if "gres" in fields else None
-            node = {"node": fields["node"], "slurm_conf": fields["slurm_conf"], "gres": gres}
+            node = {"node": fields["node"], "slurm_conf": fields["slurm_conf"]}
             node["first_hook"] = int(fields["first_hook"]) / 1000
     except FileNotFoundError:
         pass
@@ -199,24 +184,17 @@ class _Loading:
             pass
         except (OSError, BadRecord, KeyError, ValueError) as error:
             self.problems.append(f"{path} is ignored: {error if isinstance(error, BadRecord) else repr(error)}")
-            if not isinstance(error, NewerRecord):
-                self.rubbish.append((job, path))
+            self.rubbish.append((job, path))
             if kind == "steps" and rest and not rest.strip("0123456789abcdef"):
                 self.damaged[int(rest, 16)] = job
 
 
-def write_job(job: Job) -> None:
-    path, times = job_path(job), {"ended": int((job.ended or 0) * 1000), "began": int((job.began or 0) * 1000)}
-    core: dict[str, object] = {"space": proc.space(), **times, "keep": int(job.keep)}
-    try:
-        uid = "" if job.uid is None else job.uid
-        write_fields(path, **core, uid=uid, user=job.user, gpus=job.gpus, partition=job.partition, sluid=job.sluid)
-    except OSError as error:
-        if error.errno == errno.ENOSPC:  # On tmpfs, a symlink of under 128 bytes needs no room.
-            draft = f"{ROOT}/jobs/.{os.urandom(4).hex()}.new"
-            os.symlink(_as_text(core), draft)
-            os.rename(draft, path)
-        raise
+def write_job(job: Job, for_the_shim: dict[str, object] | None = None) -> None:
+    write_fields(
+        job_path(job), space=proc.space(), began=int((job.began or 0) * 1000), ended=int((job.ended or 0) * 1000),
+        keep=int(job.keep), uid="" if job.uid is None else job.uid, user=job.user, gpus=job.gpus,
+        partition=job.partition, sluid=job.sluid, **for_the_shim or {},
+    )  # fmt: skip
 
 
 def write_swept(step: Step) -> None:
@@ -225,9 +203,10 @@ def write_swept(step: Step) -> None:
     write_fields(step_path(step), **fields | {"swept": "1"})
 
 
-def write_node(first_hook: float, node: str, slurm_conf: str, gres: bool) -> None:
-    fields = {"first_hook": int(first_hook * 1000), "node": node, "slurm_conf": slurm_conf, "gres": int(gres)}
-    write_fields(f"{ROOT}/node", space=proc.space(), **fields)
+def write_node(first_hook: float, node: str, slurm_conf: str) -> None:
+    write_fields(
+        f"{ROOT}/node", space=proc.space(), first_hook=int(first_hook * 1000), node=node, slurm_conf=slurm_conf
+    )
 
 
 def touch(path: str) -> None:

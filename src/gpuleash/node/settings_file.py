@@ -112,7 +112,7 @@ def _content(place: str) -> bytes:
 
 
 def stamps(places: list[str]) -> dict[str, str]:
-    """Returns, by path, a text that changes with the file. By it the shim notices a change without parsing."""
+    """Returns, by path, a text that changes with the file. By it a sweep notices a change without parsing."""
     return {place: _stamp(place) for place in places}
 
 

@@ -21,7 +21,6 @@ from gpuleash.text import printable
 
 VERSION = 1
 SECONDS = 2.0  # For one write to one place.
-RECALL_BYTES = 4 << 20
 PRIORITIES = {
     "leak": syslog.LOG_NOTICE,
     "resume": syslog.LOG_NOTICE,
@@ -83,17 +82,6 @@ class Log:
             self._write(path, lambda: metrics.update(path, new, self.gauges))
         self.flush()
 
-    def recall(self, job: int | None, kind: str) -> list[Event]:
-        """The job's events of one kind near the end of the log. A pipe has none."""
-        path, events = self._settings.log_file, list[Event]()
-
-        def read() -> None:
-            with contextlib.suppress(OSError):
-                found = _latest(path, f'"job":{json.dumps(job)},'.encode()) if _is_plain(path) else ()
-                events.extend(event for event in found if event.get("event") == kind)
-
-        return events if path not in self._broken and deadline.finishes(read, SECONDS) else []
-
     def _write(self, place: str, write: Callable[[], None]) -> None:
         try:
             if place not in self._broken and not deadline.finishes(write, SECONDS):
@@ -144,14 +132,6 @@ def _opened(path: str, flags: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
-
-
-def _latest(path: str, containing: bytes) -> Iterator[Event]:
-    with _opened(path, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
-        file.seek(max(0, os.fstat(fd).st_size - RECALL_BYTES))
-        for line in (line for line in file if line.startswith(b'{"version"') and containing in line):
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
 
 
 def _append(path: str, lines: bytes) -> None:

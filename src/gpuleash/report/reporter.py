@@ -90,7 +90,5 @@ class Reporter:
     def entries(self) -> list[Entry]:
         """The decisions that were kept, each with what has become of the process."""
         entries = self.events.entries
-        outcomes = self._accounting.outcomes_of(
-            {key: each["job"] for key, each in entries.items() if each["action"] == END}
-        )
+        outcomes = self._accounting.outcomes_of([key for key, each in entries.items() if each["action"] == END])
         return [entry | {"outcome": outcomes.get(key)} for key, entry in entries.items()]

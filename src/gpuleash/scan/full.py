@@ -14,6 +14,7 @@ from gpuleash.node.nvml import Gpu
 from gpuleash.scan.connections import Connections
 from gpuleash.scan.exemptions import Exemptions
 from gpuleash.scan.listed import Listed
+from gpuleash.scan.occasion import seen_by
 from gpuleash.scan.quick import QuickScan
 from gpuleash.scan.squeue import Squeue
 from gpuleash.scan.unrecorded import UnrecordedJobs
@@ -28,7 +29,8 @@ class FullScan:
         site = slurmconf.site(slurmconf.locate(records.load(only_job=0).slurm_conf), hook.node)
         # gres.conf alone does not say which device an index stands for.
         site = site.but(minors=gpu_order.remembered(hook.node))
-        quick.known = quick.known.but(site=site, hook=hook.but(cluster=hook.cluster or site.cluster))
+        quick.known = quick.known.but(site=site)
+        quick.learn(cluster=hook.cluster or site.cluster)
         self.history = History(shared=hook.writes)
         self.nvml = Readings(self.history, notice)
         self.squeue = Squeue(site, notice)
@@ -46,7 +48,7 @@ class FullScan:
         """`first` is a quick scan that has only just been made."""
         self._read_settings()
         self._read_history()
-        snapshot = first.but(hook=self.quick.known.hook) if first else self.quick.scan()
+        snapshot = seen_by(self.quick.known.hook, first) if first else self.quick.scan()
         self.nvml.poll()
         if any(process.devices or process.exiting for process in snapshot.processes.values()):
             self.find_gpu_order()

@@ -80,19 +80,18 @@ def indexes_of_job(job: int | None, snapshot: Snapshot) -> str | None:
 
 
 def _by_prolog(job: int | None, snapshot: Snapshot) -> list[str]:
-    """A record that was written while /run was full has neither a user nor GPUs."""
     return [record.gpus for record in snapshot.records.jobs.get(job or 0, ()) if record.uid is not None]
 
 
 def _by_steps(job: int | None, steps: list[Step], snapshot: Snapshot) -> str | None:
     """With no word on the whole job, what its steps and tasks were given has to do."""
-    parts = [step.gpus for step in steps if step.gpus is not None]
+    parts = [step.gpus for step in steps]
     parts += [running.gpus for running in snapshot.unrecorded if running.job == job]
     return ",".join(filter(None, parts)) if parts and not snapshot.site.several_types else None
 
 
 def _is_known(step: Step) -> bool:
-    return step.gpus not in (None, UNKNOWN_GPUS)
+    return step.gpus != UNKNOWN_GPUS
 
 
 def given_to_step(step: Step, snapshot: Snapshot) -> frozenset[int] | None:

@@ -6,6 +6,7 @@ import os
 
 from gpuleash.model import TRESPASS, Hook, Job, Process, Records, Settings, Snapshot, Step
 from gpuleash.node import accounts, proc, records
+from gpuleash.scan.occasion import seen_by
 from gpuleash.scan.walk import Walk
 
 TYPE_CHECKING = False
@@ -24,7 +25,7 @@ class QuickScan:
     def __init__(
         self, hook: Hook, settings: Settings, looks_at: Callable[[Step, Snapshot], bool], told: Job | None = None
     ) -> None:
-        self.known = Snapshot(now=hook.time, hook=hook, settings=settings, uid_min=accounts.uid_min())
+        self.known = seen_by(hook, Snapshot(now=hook.time, hook=hook, settings=settings, uid_min=accounts.uid_min()))
         self._looks_at, self._told = looks_at, told
         self.walk = Walk()
         self.sought: frozenset[int] = frozenset()  # The steps that the last scan looked at.
@@ -32,6 +33,10 @@ class QuickScan:
         self._examiner: Examiner | None = None
         self._surroundings: Surroundings | None = None
         self._earlier: dict[int, Process] = {}  # What the last scan found.
+
+    def learn(self, **facts: object) -> None:
+        """Take in more fields of the hook."""
+        self.known = seen_by(self.known.hook.but(**facts), self.known)
 
     def read_records(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot, with the records as they are now."""
@@ -103,7 +108,7 @@ class QuickScan:
         for process in self.walk.found.values():
             its_step_has_ended = snapshot.marked_step(process) and process.step_id not in snapshot.live
             began_to_exit = _began_to_exit(self._earlier.get(process.pid), examined.get(process.pid))
-            if began_to_exit and (its_step_has_ended or snapshot.hook.closes(process)):
+            if began_to_exit and (its_step_has_ended or snapshot.occasion.has_just_ended(process)):
                 return True
         return False
 

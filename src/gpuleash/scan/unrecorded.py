@@ -1,4 +1,4 @@
-"""A running step may have no record, or an older shim's. Its tasks' environment then says whose they are."""
+"""A running step may have no record, as when /run is full. Its tasks' environment then says whose they are."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class UnrecordedJobs:
 
 def _stepds(snapshot: Snapshot) -> list[int]:
     live = map(snapshot.records.steps.__getitem__, snapshot.live)
-    described = {step.stepd[0] for step in live if step.gpus is not None}
+    described = {step.stepd[0] for step in live}
     return [pid for pid in proc.pids_of({0}) - described - set(proc.kernel_threads()) if _is_stepd(pid)]
 
 

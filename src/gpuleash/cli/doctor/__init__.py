@@ -1,4 +1,4 @@
-"""The checks of `gpuleash doctor`. Each takes a `Patient` and yields findings, and only the proof changes anything."""
+"""The checks of `gpuleash doctor`. Each takes a `NodeSetup` and yields findings. Only the proof changes anything."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuleash import hostlist, settings
 from gpuleash.cli.doctor import Findings, error, is_full, ok, tighten, warning
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.cli.install import first_settings
 from gpuleash.model import is_ordinary
 from gpuleash.node import accounts, settings_file, slurmconf, trust
@@ -23,31 +23,31 @@ INTERPRETER = re.compile(
 OWN_OUTPUT = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
 
 
-def the_file(patient: Patient) -> Findings:
+def the_file(setup: NodeSetup) -> Findings:
     """Its only error is a file that the commands refuse."""
     try:
-        chosen = patient.load_settings()
+        chosen = setup.load_settings()
     except settings.SettingsError as failure:
-        hidden = os.geteuid() != 0 and not all(os.access(place, os.R_OK) for place in patient.settings_files)
+        hidden = os.geteuid() != 0 and not all(os.access(place, os.R_OK) for place in setup.settings_files)
         fix = "run doctor as root" if hidden else "correct the file as that says. Until then, the hooks end nothing"
         yield (warning if hidden else error)(str(failure), fix)
         return
     every = [chosen, *chosen.partitions.values()]
-    place = settings_file.path_of_mode(str(patient.prefix), patient.node) or patient.settings_path
-    if not patient.settings_files:
+    place = settings_file.path_of_mode(str(setup.prefix), setup.node) or setup.settings_path
+    if not setup.settings_files:
         yield warning(
             "there is no settings file, so gpuleash enforces: it ends the GPU processes that jobs leave behind",
-            f"to start in audit mode, which only logs, run `{patient.install_command} --mode audit`. "
+            f"to start in audit mode, which only logs, run `{setup.install_command} --mode audit`. "
             f"To go on enforcing, write Mode=enforce to {place}",
         )
     elif chosen.is_off:
         yield warning("Mode=off, so gpuleash does nothing", f"set Mode=audit, warn or enforce in {place}")
     else:
         yield ok(first_settings.in_words(chosen.mode, place))
-    if patient.settings_files[1:]:
-        yield ok(f"each setting comes from the first of these that has it: {', '.join(patient.settings_files)}")
-    yield from _partitions(patient, chosen)
-    yield from _nodes(patient, chosen)
+    if setup.settings_files[1:]:
+        yield ok(f"each setting comes from the first of these that has it: {', '.join(setup.settings_files)}")
+    yield from _partitions(setup, chosen)
+    yield from _nodes(setup, chosen)
     if not chosen.drain:
         yield ok("Drain=no, so a GPU holder that outlives SIGKILL is only reported")
     for entry in dict.fromkeys(entry for each in every for entry in each.exempt_users):
@@ -59,23 +59,23 @@ def the_file(patient: Patient) -> Findings:
         yield from _room("MetricsFile", chosen.metrics_file)
 
 
-def _partitions(patient: Patient, chosen: settings.Settings) -> Findings:
+def _partitions(setup: NodeSetup, chosen: settings.Settings) -> Findings:
     for name, own in chosen.partitions.items():
-        if patient.conf and name not in patient.values.get("partitionname", []):
+        if setup.conf and name not in setup.values.get("partitionname", []):
             fix = "correct the name, unless `scontrol create` makes that partition"
-            yield warning(f"the settings have PartitionName={name}, and {patient.conf} has no such partition", fix)
+            yield warning(f"the settings have PartitionName={name}, and {setup.conf} has no such partition", fix)
         elif own.mode != chosen.mode:
             yield ok(f"Mode={own.mode} in partition {name}")
 
 
-def _nodes(patient: Patient, chosen: settings.Settings) -> Findings:
-    if not chosen.hostlists or not patient.conf:
+def _nodes(setup: NodeSetup, chosen: settings.Settings) -> Findings:
+    if not chosen.hostlists or not setup.conf:
         return
-    known = [patient.node, *(node for names in patient.values.get("nodename", []) for node in slurmconf.expand(names))]
+    known = [setup.node, *(node for names in setup.values.get("nodename", []) for node in slurmconf.expand(names))]
     for names in chosen.hostlists:
         if not any(hostlist.contains(names, node) for node in known):
             fix = "give the name as sinfo shows it, unless those are dynamic nodes"
-            yield warning(f"the settings have NodeName={names}, and {patient.conf} has no such node", fix)
+            yield warning(f"the settings have NodeName={names}, and {setup.conf} has no such node", fix)
 
 
 def _exempt_user(entry: str) -> Findings:

@@ -1,7 +1,7 @@
 """Check the installation, and say how to fix what is wrong.
 
-It finds the installation from Slurm's files, and follows their Include lines and the paths in the site's scripts.
-Where it cannot follow a script, it says "not sure", and --prove settles it.
+It finds the installation from Slurm's files, and follows their Include lines. Where a script of the site's is the
+Prolog or the Epilog, it goes by when gpuleash's last ran. Until then it says "not sure", and --prove settles it.
 It takes slurm.conf from SLURM_CONF, from the running slurmd, or from the usual places, a configless node's too.
 Run it on a compute node, after each upgrade of Slurm. Without --prove it changes nothing.
 
@@ -19,8 +19,8 @@ import signal
 import sys
 
 from gpuleash.cli import doctor as checkup
-from gpuleash.cli.doctor import proof, rounds
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor import checks, proof
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.cli.outcome import BAD_INPUT, FAILED, OK
 from gpuleash.report import tables
 from gpuleash.report.tables import Styled
@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     proved = {"proof": _prove(args.prefix)} if args.prove else {}  # First, so that the checks see what its job showed.
-    by_check = rounds.run(args.prefix) | proved
+    by_check = checks.run(args.prefix) | proved
     found = [(check, finding) for check, findings in by_check.items() for finding in findings]
     errors, warnings = (sum(one.level == level for _, one in found) for level in (checkup.ERROR, checkup.WARNING))
     if args.json:
@@ -57,14 +57,14 @@ def main(args: argparse.Namespace) -> int:
     else:
         width = max(map(len, by_check))
         for check, (level, message, fix) in found:
-            label = "plugin" if check == rounds.PLUGIN else check
+            label = "plugin" if check == checks.PLUGIN else check
             tables.say(Styled(f"{level:7}", STYLES[level]), f"  {label:{width}}  {message}")
             if fix:
                 tables.say(" " * (width + 11), Styled("fix:", "bold"), f" {fix}")
         totals = {"error": errors, "warning": warnings}
         counted = [f"{n} {word}" if n == 1 else f"{n} {word}s" for word, n in totals.items() if n]
         print(f"\n{', '.join(counted) or 'All is well'}.")
-    if any(finding.level == checkup.ERROR for finding in by_check[rounds.SETTINGS]):
+    if any(finding.level == checkup.ERROR for finding in by_check[checks.SETTINGS]):
         return BAD_INPUT
     return FAILED if errors else OK
 
@@ -75,4 +75,4 @@ def _prove(prefix: str | None) -> list[checkup.Finding]:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     if sys.stderr and sys.stderr.isatty():
         print("Submitting a job that leaks, and waiting for the leak to go...", file=sys.stderr)
-    return list(proof.prove(Patient(prefix)))
+    return list(proof.prove(NodeSetup(prefix)))

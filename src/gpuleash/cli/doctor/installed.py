@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpuleash import __version__
 from gpuleash.cli.doctor import Findings, error, is_full, ok, tighten, warning
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.cli.install import layout
 from gpuleash.node import programs, records, trust
 
@@ -22,8 +22,8 @@ LIBRARIES = {
 NEEDED = (layout.SHIM, layout.PLUGSTACK, *(layout.HOOKS / script for script in layout.SCRIPTS))
 
 
-def installation(patient: Patient) -> Findings:
-    prefix, manifest, again = patient.prefix, patient.manifest, patient.install_command
+def installation(setup: NodeSetup) -> Findings:
+    prefix, manifest, again = setup.prefix, setup.manifest, setup.install_command
     if not manifest:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             (prefix / layout.MANIFEST).read_bytes()  # A denial is no proof that it is missing.
@@ -33,9 +33,9 @@ def installation(patient: Patient) -> Findings:
         yield error(f"{prefix / missing[0]} is missing", again)
         return
     yield ok(f"gpuleash {manifest.release} is installed under {prefix}")
-    if not _weak_points(patient):  # Otherwise doctor would run a user's code as root.
-        yield from _hooks_start(patient)
-    if not patient.hooks_are_current:
+    if not _weak_points(setup):  # Otherwise doctor would run a user's code as root.
+        yield from _hooks_start(setup)
+    if not setup.hooks_are_current:
         yield warning(
             f"the hooks' copy of gpuleash, {manifest.release}, differs from this command's, {__version__}", again
         )
@@ -44,8 +44,8 @@ def installation(patient: Patient) -> Findings:
             yield warning(f"the hooks cannot import {module}, so {loss}", f"install {package} as root, then {again}")
 
 
-def ownership(patient: Patient) -> Findings:
-    weak_points = _weak_points(patient)
+def ownership(setup: NodeSetup) -> Findings:
+    weak_points = _weak_points(setup)
     for weak in weak_points:
         yield error(f"a user can write to {weak}, and so run code as root through the hooks", tighten(weak))
     root = Path(records.ROOT)
@@ -61,15 +61,15 @@ def ownership(patient: Patient) -> Findings:
     elif is_full(place):
         fix = f"make room. `df {place}` and `df -i {place}` show what has run out"
         yield error(f"the filesystem of {root} is full, so steps cannot be tracked", fix)
-    elif patient.manifest and not weak_points:
+    elif setup.manifest and not weak_points:
         yield ok("no user can write the hooks, their code or the records")
 
 
-def _weak_points(patient: Patient) -> list[str]:
-    if not (manifest := patient.manifest):
+def _weak_points(setup: NodeSetup) -> list[str]:
+    if not (manifest := setup.manifest):
         return []
-    paths = [patient.prefix / name for name in (*NEEDED, layout.MANIFEST)]
-    code = patient.prefix / manifest.code
+    paths = [setup.prefix / name for name in (*NEEDED, layout.MANIFEST)]
+    code = setup.prefix / manifest.code
     paths += [code, *filter(_may_be_weak, code.rglob("*")), Path(manifest.python), *map(Path, manifest.dependencies)]
     found = sorted({Path(weak) for path in paths if (weak := trust.weak_point(str(path)))})
     return [str(weak) for weak in found if not set(weak.parents) & set(found)]
@@ -81,14 +81,14 @@ def _may_be_weak(path: Path) -> bool:
     return info.st_uid != 0 or bool(info.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
-def _hooks_start(patient: Patient) -> Findings:
+def _hooks_start(setup: NodeSetup) -> Findings:
     for script in layout.SCRIPTS:
         try:
-            said = programs.run([str(patient.hook(script)), "--help"], HOOK_SECONDS, env={})
+            said = programs.run([str(setup.hook(script)), "--help"], HOOK_SECONDS, env={})
         except programs.ProgramError as failure:
             said = str(failure).splitlines()[-1]
         if not said.startswith("usage:"):
-            path = patient.hook(script)
+            path = setup.hook(script)
             cause = said.strip() or "it does nothing" if os.access(path, os.X_OK) else "it is not executable"
-            yield error(f"{path} does not start: {cause}", patient.install_command)
+            yield error(f"{path} does not start: {cause}", setup.install_command)
             return

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuleash import settings
 from gpuleash.cli.doctor import Findings, decoy, error, ok, warning
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.node import nvml as library
 from gpuleash.node import proc, slurmconf
 from gpuleash.node.slurm import Controller, ControllerError
@@ -24,7 +24,7 @@ UNTRACKED = "so steps cannot be tracked: gpuleash tracks them by that limit"
 GRANT = "grant it in slurmd's unit (CapabilityBoundingSet=) or to its container (--cap-add {})"
 
 
-def limits(patient: Patient) -> Findings:
+def limits(setup: NodeSetup) -> Findings:
     """The mark is the soft limit on file locks."""
     findings = []
     for path in (path for pattern in LIMITS for path in sorted(glob.glob(pattern))):
@@ -34,8 +34,8 @@ def limits(patient: Patient) -> Findings:
                     effect = "gpuleash tracks a step's processes by that limit, and su, sudo or UsePAM would reset it"
                     fix = "remove the line. Linux does not enforce that limit"
                     findings.append(warning(f"{path}, line {number} sets `locks`. {effect}", fix))
-    hard = re.search(rb"Max file locks +\S+ +(\d+)", proc.read(f"/proc/{patient.slurmd}/limits") or b"")
-    if patient.slurmd and hard and "SYS_RESOURCE" in _lacking(patient.slurmd):
+    hard = re.search(rb"Max file locks +\S+ +(\d+)", proc.read(f"/proc/{setup.slurmd}/limits") or b"")
+    if setup.slurmd and hard and "SYS_RESOURCE" in _lacking(setup.slurmd):
         message = f"slurmd has a hard limit of {int(hard[1])} file locks and cannot raise it, {UNTRACKED}"
         findings.append(error(message, "start slurmd with LimitLOCKS=infinity, or `ulimit -Hx unlimited`"))
     if not _kernel_keeps_mark():
@@ -60,8 +60,8 @@ def known_devices(chosen: settings.Settings) -> list[str]:
     return sorted(path for path in paths if Path(path).is_char_device())
 
 
-def devices(patient: Patient) -> Findings:
-    if not (chosen := patient.settings):
+def devices(setup: NodeSetup) -> Findings:
+    if not (chosen := setup.settings):
         return
     if found := known_devices(chosen):
         more = f" and {len(found) - 3} more" if len(found) > 3 else ""
@@ -70,30 +70,30 @@ def devices(patient: Patient) -> Findings:
         yield warning(
             f"no device is named {', '.join((*DEVICES, *chosen.devices))}, so no process counts as holding a GPU",
             "load the driver, pass the devices into the container, "
-            f"or name them with Devices= in {patient.settings_path}",
+            f"or name them with Devices= in {setup.settings_path}",
         )
-    if chosen.scope == "gpu" and (unknown := _unknown_gpu_files(patient, found)):
+    if chosen.scope == "gpu" and (unknown := _unknown_gpu_files(setup, found)):
         yield warning(
             f"gres.conf lists {unknown[0]} as a GPU, and gpuleash does not know that file. "
             "A process that holds only such files outlives its job",
-            f"name them with Devices= in {patient.settings_path}, or set Scope=all there",
+            f"name them with Devices= in {setup.settings_path}, or set Scope=all there",
         )
 
 
-def _unknown_gpu_files(patient: Patient, known: list[str]) -> list[str]:
+def _unknown_gpu_files(setup: NodeSetup, known: list[str]) -> list[str]:
     """One GPU of MultipleFiles, such as a MIG instance, is known by any of its files."""
-    lines = slurmconf.gpu_lines(slurmconf.gres_lines(patient.conf, patient.node)) if patient.conf else []
+    lines = slurmconf.gpu_lines(slurmconf.gres_lines(setup.conf, setup.node)) if setup.conf else []
     gpus = [[file] for line in lines for file in slurmconf.expand(line.get("file", ""))]
     gpus += [slurmconf.expand(line["multiplefiles"]) for line in lines if line.get("multiplefiles")]
     real = set(map(os.path.realpath, known))
     return [files[0] for files in gpus if real.isdisjoint(map(os.path.realpath, files))]
 
 
-def capabilities(patient: Patient) -> Findings:
+def capabilities(setup: NodeSetup) -> Findings:
     """The hooks get slurmd's. `health` and `reap` get those of whoever runs them."""
-    subjects = {"slurmd": patient.slurmd, "root here": os.getpid() if os.geteuid() == 0 else None}
+    subjects = {"slurmd": setup.slurmd, "root here": os.getpid() if os.geteuid() == 0 else None}
     lacking = {who: _lacking(pid) - {"SYS_RESOURCE"} for who, pid in subjects.items() if pid}
-    if not patient.slurmd:
+    if not setup.slurmd:
         yield warning("no slurmd was seen on this node, so its rights are unchecked", "start slurmd, and use sudo")
     for name in BITS:
         if not (who := " and ".join(who for who, names in lacking.items() if name in names)):
@@ -105,7 +105,7 @@ def capabilities(patient: Patient) -> Findings:
             yield warning(f"{missing}, so some processes cannot be read, and are reported as 'cannot see'", fix)
         else:
             yield warning(f"{missing}, so users' processes may be unreadable", fix)
-    if patient.slurmd and not any(lacking.values()):
+    if setup.slurmd and not any(lacking.values()):
         yield ok("slurmd may read and signal every process")
 
 
@@ -114,7 +114,7 @@ def _lacking(pid: int) -> set[str]:
     return {name for name, bit in BITS.items() if found and not int(found[1], 16) >> bit & 1}
 
 
-def nvml(patient: Patient) -> Findings:
+def nvml(setup: NodeSetup) -> Findings:
     fix = "see what nvidia-smi says. Leftovers are ended all the same"
     try:
         gpus = library.read_once(NVML_SECONDS)
@@ -130,13 +130,13 @@ def nvml(patient: Patient) -> Findings:
     yield ok(f"NVML answers. GPUs that it reads: {sum(not gpu.problem for gpu in gpus)}")
 
 
-def pyslurm(patient: Patient) -> Findings:
+def pyslurm(setup: NodeSetup) -> Findings:
     if not importlib.util.find_spec("pyslurm"):
         yield ok("pyslurm is not installed, so squeue and scontrol stand in")
         return
-    if not patient.conf:
+    if not setup.conf:
         return
-    controller = Controller(patient.conf)
+    controller = Controller(setup.conf)
     try:
         controller.jobs({1})
     except ControllerError:
@@ -145,7 +145,7 @@ def pyslurm(patient: Patient) -> Findings:
     if controller.pyslurm_failure:
         yield warning(
             f"pyslurm does not work, so squeue and scontrol stand in: {controller.pyslurm_failure}",
-            f"install the pyslurm that matches Slurm {patient.slurm_release}, or remove it",
+            f"install the pyslurm that matches Slurm {setup.slurm_release}, or remove it",
         )
     else:
         yield ok("pyslurm reaches the controller")

@@ -11,8 +11,8 @@ import stat
 import time
 
 from gpuleash import settings
-from gpuleash.cli.doctor import Findings, decoy, error, hooks, machine, ok, queue, runs, trial, warning
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor import Findings, decoy, error, hooks, machine, ok, queue, trial, warning
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.cli.doctor.trial import SCRIPT, SCRIPTS_LEAK, STEPS_LEAK, Trial, until
 from gpuleash.node import programs, records
 from gpuleash.node.slurm import Controller, ControllerError
@@ -30,11 +30,11 @@ class Unproved(Exception):
     """The proof cannot go on. Its arguments are why, and the fix."""
 
 
-def prove(patient: Patient) -> Findings:
+def prove(setup: NodeSetup) -> Findings:
     try:
-        chosen, device = _ready(patient)
-        with contextlib.closing(Trial(patient, _account(patient, chosen), device)) as job:
-            yield from _watch(patient, job, chosen, device)
+        chosen, device = _ready(setup)
+        with contextlib.closing(Trial(setup, _account(setup, chosen), device)) as job:
+            yield from _watch(setup, job, chosen, device)
     except Unproved as failure:
         yield error(f"nothing was proved: {failure.args[0]}", failure.args[1])
     except (programs.ProgramError, ControllerError) as failure:
@@ -43,26 +43,26 @@ def prove(patient: Patient) -> Findings:
         yield error(f"the proof could not go on: {failure}", f"run it as root, and {OTHER_FINDINGS}")
 
 
-def _ready(patient: Patient) -> tuple[settings.Settings, str]:
+def _ready(setup: NodeSetup) -> tuple[settings.Settings, str]:
     """The settings, and the device to hold. No job is submitted that could harm the node or another job."""
-    if not patient.conf or not (chosen := patient.settings):
+    if not setup.conf or not (chosen := setup.settings):
         raise Unproved("slurm.conf or the settings cannot be read", OTHER_FINDINGS)
-    if any(finding for script in ("prolog", "epilog") for finding in hooks.runnable(patient, script)):
+    if any(finding for script in ("prolog", "epilog") for finding in hooks.runnable(setup, script)):
         raise Unproved("a job would drain this node", OTHER_FINDINGS)
     if not (devices := machine.known_devices(chosen)):
         raise Unproved("this node has no device that a leak could hold", OTHER_FINDINGS)
-    if closed := Controller(patient.conf).node(patient.node).flags & CLOSED:
-        raise Unproved(f"{patient.node} is {'+'.join(sorted(closed))}, so it starts no job", "`sinfo -R` says why")
-    preempts = patient.value("PreemptType", "preempt/none") != "preempt/none"
-    if preempts and not all(job.over for job in queue.jobs(patient, f"--nodelist={patient.node}")):
-        raise Unproved(f"a new job could preempt one that runs on {patient.node}", "prove it on an idle node")
+    if closed := Controller(setup.conf).node(setup.node).flags & CLOSED:
+        raise Unproved(f"{setup.node} is {'+'.join(sorted(closed))}, so it starts no job", "`sinfo -R` says why")
+    preempts = setup.value("PreemptType", "preempt/none") != "preempt/none"
+    if preempts and not all(job.over for job in queue.jobs(setup, f"--nodelist={setup.node}")):
+        raise Unproved(f"a new job could preempt one that runs on {setup.node}", "prove it on an idle node")
     return chosen, min(devices, key=lambda device: device not in SHARED_DEVICES)
 
 
-def _account(patient: Patient, chosen: settings.Settings) -> pwd.struct_passwd | None:
+def _account(setup: NodeSetup, chosen: settings.Settings) -> pwd.struct_passwd | None:
     """None for the caller. Root, where its own job will not do, takes whoever ran sudo, or else nobody."""
     exempt = {entry for each in (chosen, *chosen.partitions.values()) for entry in each.exempt_users}
-    barred = patient.value("DisableRootJobs").lower() in ("yes", "true", "1")
+    barred = setup.value("DisableRootJobs").lower() in ("yes", "true", "1")
     if os.geteuid() != 0 or not (barred or _is_among(pwd.getpwuid(0), exempt)):
         return None
     for name in (os.environ.get("SUDO_USER", ""), "nobody"):
@@ -80,7 +80,7 @@ def _is_among(account: pwd.struct_passwd, exempt: set[str]) -> bool:
     return bool(names & exempt)
 
 
-def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str) -> Findings:
+def _watch(setup: NodeSetup, job: Trial, chosen: settings.Settings, device: str) -> Findings:
     log, submitted = _Log(chosen.log_file), int(time.time())
     job.submit(exclusive=device not in SHARED_DEVICES)
     _await_start(job, device)
@@ -106,10 +106,10 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
 
     why_kept = _why_a_steps_leak_stays(chosen, device)
     if (records.last_run("prolog") or 0) < submitted:
-        yield error(f"gpuleash's prolog did not run for job {job.id}", runs.cure(patient, "prolog"))
+        yield error(f"gpuleash's prolog did not run for job {job.id}", hooks.way_to_be_run(setup, "prolog"))
     if not (marked := job.leak_from_step()):
         yield error(f"the plugin did not track a step of job {job.id}", OTHER_FINDINGS)
-    elif patient.has_cgroups:
+    elif setup.has_cgroups:
         yield ok(f"the plugin tracked a step of job {job.id}")
     elif why_kept:
         yield ok(f"the plugin tracked a step of job {job.id}. {why_kept}, its leak is for the Epilog")
@@ -122,15 +122,15 @@ def _watch(patient: Patient, job: Trial, chosen: settings.Settings, device: str)
     if not until(lambda: job.job.over, SCRIPT_SECONDS + chosen.grace_seconds):
         raise Unproved(f"job {job.id} is still {job.job.state}", "see what keeps the Epilog, in slurmd's log")
     if records.last_run("epilog") == before:
-        yield error(f"gpuleash's epilog did not run for job {job.id}", runs.cure(patient, "epilog"))
-    elif patient.has_cgroups:
+        yield error(f"gpuleash's epilog did not run for job {job.id}", hooks.way_to_be_run(setup, "epilog"))
+    elif setup.has_cgroups:
         yield ok(f"gpuleash's epilog ran for job {job.id}")
         yield ok("with proctrack/cgroup Slurm ends such leaks itself, so this does not show gpuleash ending one")
     elif marked:  # Without a mark, root's leak is nobody's.
         yield from outcome(SCRIPTS_LEAK, "the Epilog")
         if why_kept:
             yield from outcome(STEPS_LEAK, "the Epilog")
-    should_stay = chosen.mode != "enforce" and not patient.has_cgroups
+    should_stay = chosen.mode != "enforce" and not setup.has_cgroups
     if should_stay and not (job.lives(STEPS_LEAK) and job.lives(SCRIPTS_LEAK)):
         fix = f"see whether {log.path} has a signal for it, or a script of the site's ended it"
         yield warning(f"Mode={chosen.mode} ends nothing, yet something ended a leak of job {job.id}", fix)

@@ -1,10 +1,10 @@
-"""The jobs that the controller still knows. It forgets each MinJobAge after its end, five minutes by default."""
+"""For `--prove`: the jobs that the controller still knows."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 
 FIELDS = ("JobID", "State", "StartTime", "EndTime", "BatchFlag", "BatchHost", "Partition", "Reason")
 ENDED = {"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY", "PREEMPTED", "DEADLINE"}
@@ -26,10 +26,10 @@ class Job(NamedTuple):
         return self.state in ENDED | LOST
 
 
-def jobs(patient: Patient, selection: str) -> list[Job]:
+def jobs(setup: NodeSetup, selection: str) -> list[Job]:
     """`selection` is an option of squeue's. Raises ProgramError."""
     columns = ",".join(f"{field}:|" for field in FIELDS)
-    listing = patient.ask("squeue", "--noheader", "--all", "--states=all", f"--Format={columns}", selection)
+    listing = setup.ask("squeue", "--noheader", "--all", "--states=all", f"--Format={columns}", selection)
     rows = (line.split("|")[: len(FIELDS)] for line in listing.splitlines() if line.count("|") >= len(FIELDS))
     return [
         Job(int(job), state, _time(start), _time(end), host if batch != "0" else None, partition, reason)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 from gpuleash.cli.doctor import decoy, queue
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.node import programs
 
 COMMAND_SECONDS = 30.0
@@ -40,9 +40,9 @@ def until(condition: Callable[[], object], seconds: float) -> bool:
 class Trial:
     """Whatever asks Slurm raises ProgramError if it cannot."""
 
-    def __init__(self, patient: Patient, account: pwd.struct_passwd | None, device: str) -> None:
+    def __init__(self, setup: NodeSetup, account: pwd.struct_passwd | None, device: str) -> None:
         """Without an `account`, the job is the caller's."""
-        self._patient, self._device = patient, device
+        self._setup, self._device = setup, device
         self._ids = (account.pw_uid, account.pw_gid) if account else None
         self._first_byte = secrets.randbits(48) << 2
         self._name = f"gpuleash-proof-{secrets.token_hex(4)}"
@@ -52,9 +52,9 @@ class Trial:
 
     def submit(self, exclusive: bool) -> None:
         """It asks for as little as it can, so that it starts on a busy node."""
-        patient = self._patient
-        shown = dict(re.findall(r"(\w+)=(\S+)", patient.ask("scontrol", "--all", "show", "node", patient.node))[::-1])
-        options = [f"--job-name={self._name}", f"--nodelist={patient.node}", "--nodes=1", "--ntasks=1", "--no-requeue"]
+        setup = self._setup
+        shown = dict(re.findall(r"(\w+)=(\S+)", setup.ask("scontrol", "--all", "show", "node", setup.node))[::-1])
+        options = [f"--job-name={self._name}", f"--nodelist={setup.node}", "--nodes=1", "--ntasks=1", "--no-requeue"]
         options += [f"--time={MINUTES}", f"--deadline=now+{MINUTES + 2}minutes", "--chdir=/", "--output=/dev/null"]
         if exclusive:
             options.append("--exclusive")
@@ -67,7 +67,7 @@ class Trial:
 
     @property
     def job(self) -> queue.Job:
-        if not (found := queue.jobs(self._patient, f"--name={self._name}")):
+        if not (found := queue.jobs(self._setup, f"--name={self._name}")):
             raise programs.ProgramError(f"the controller no longer knows job {self.id}")
         return found[0]
 
@@ -97,17 +97,17 @@ class Trial:
             self.let_go(SCRIPT)
             until(lambda: not self.lives(STEPS_LEAK) and not self.lives(SCRIPTS_LEAK), CANCEL_SECONDS)
         with contextlib.suppress(programs.ProgramError):  # The job then ends by itself, or at its deadline.
-            self._patient.ask("scancel", "--quiet", f"--name={self._name}")
+            self._setup.ask("scancel", "--quiet", f"--name={self._name}")
             until(lambda: self.job.over, CANCEL_SECONDS)
 
     def _decoy(self, *own_bytes: int) -> list[str]:
         """As text, because the job's user may be unable to read where this command is installed."""
-        python = self._patient.manifest.python if self._patient.manifest else sys.executable
+        python = self._setup.manifest.python if self._setup.manifest else sys.executable
         offsets = (str(self._first_byte + byte) for byte in (DOCTOR, *own_bytes))
         return [python, "-IS", "-c", inspect.getsource(decoy), self._device, *offsets]
 
     def _run(self, *command: str, text: str = "") -> str:
         """Nothing else of the caller's environment, where GPULEASH or a job's own variables would change the proof."""
         kept = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", *SITE_CHOICES)
-        env = {key: value for key, value in self._patient.environment.items() if key in kept}
+        env = {key: value for key, value in self._setup.environment.items() if key in kept}
         return programs.run(command, COMMAND_SECONDS, env, text, self._ids)

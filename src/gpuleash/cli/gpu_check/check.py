@@ -19,7 +19,6 @@ from gpuleash.node.examine import Examiner
 from gpuleash.node.history import History
 from gpuleash.node.nvml import MIB, Gpu
 from gpuleash.report.accounting.release import Verifier
-from gpuleash.report.accounting.shared_memory import SharedMemory
 from gpuleash.text import printable
 
 SETTLE_SECONDS = 1.0  # The driver may free a dead process's memory a little after its exit.
@@ -163,7 +162,7 @@ def _find(leak: Leak) -> list[Process]:
 def _end_and_verify(leak: Leak, gauge: Gauge, holders: list[Process], mib: int, seconds: float) -> None:
     history, notice = History(shared=False), functools.partial(_show, "The log would say")
     with contextlib.closing(gpu_memory.Readings(history, notice)) as session:
-        verifier = Verifier(session, SharedMemory(shared=False), notice)
+        verifier = Verifier(session, notice)
         if not gauge.problem and session.first():
             verifier.note_before(0, {holder.pid: holder.devices for holder in holders})
         began = time.monotonic()

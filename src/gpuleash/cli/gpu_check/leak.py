@@ -18,6 +18,7 @@ from gpuleash.node import proc
 from gpuleash.node.child import Child, NoAnswer
 from gpuleash.node.examine import Examiner
 from gpuleash.node.history import History
+from gpuleash.scan.occasion import seen_by
 from gpuleash.settings import Settings
 
 WORKERS = 3
@@ -100,9 +101,8 @@ class _Workers(loop.Caller):
         listed = filter(None, (proc.process(pid, proc.mark_of(pid) or 0) for pid, _ in self._keys))
         found = {pid: process for pid, process in self._examiner.examine(listed).items() if process.key in self._keys}
         command = Command(pid=0, ended_at=self._hook.time)
-        return Snapshot(
-            now=proc.now(), hook=self._hook, settings=self._settings, processes=found, tree=found, command=command
-        )
+        snapshot = Snapshot(now=proc.now(), hook=self._hook, settings=self._settings, processes=found, tree=found)
+        return seen_by(self._hook, snapshot).but(command=command)
 
     def after_signals(self, turn: Turn) -> float | None:
         self.left = list(turn.snapshot.processes)

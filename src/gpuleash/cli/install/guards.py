@@ -6,19 +6,13 @@ import os
 import shlex
 from pathlib import Path
 
-from gpuleash.node import records
-
 LOCALE = """\
 # Slurm sets no locale, so Python uses UTF-8. With this it does the same, and saves the time to load one.
 [ -z "${SLURM_SCRIPT_CONTEXT-}" ] || export LC_ALL=C"""
 GUARDS = {
     "prolog": """\
 #!/bin/sh
-# gpuleash's Prolog. On a node that the last hook found clean, a job with no GPU has nothing to wait for.
-if [ "${{SLURM_SCRIPT_CONTEXT-}}${{SLURM_JOB_GPUS-}}${{SPANK_GPULEASH-}}" = prolog_slurmd ] && [ -e {quiet} ]; then
-    true >{root}/prolog.ran
-    exit 0
-fi
+# gpuleash's Prolog.
 {locale}
 {run}
 status=$?
@@ -48,4 +42,4 @@ exec {run}
 def text(name: str, python: str, code: Path) -> bytes:
     """slurmd sets no PATH, so every path is whole."""
     run = shlex.join([python, "-IS", f"{code}/{name}.py"])
-    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', locale=LOCALE, quiet=records.QUIET, root=records.ROOT))
+    return os.fsencode(GUARDS[name].format(run=f'{run} "$@"', locale=LOCALE))

@@ -4,87 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
-import inspect
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from gpuleash.cli.install import InstallError, layout, packer
+from gpuleash.cli.install import InstallError, layout
 from gpuleash.node import programs, trust
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 DEPENDENCIES = ("psutil", "pynvml", "pyslurm")
 PLACES = """\
-import marshal, os, sys
+import _thread, fcntl, os, sys
 
 sys.path += {dependencies!r}
 os.environ["PATH"] = {path!r}
-HERE = os.path.dirname(__file__)
 
 
-def lock_this_copy():
+def lock(fd):
     '''`gpuleash install` leaves a copy that is locked. The fd stays open for good, in forks too.'''
-    import _thread, fcntl
-
-    def lock(fd):
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH)
-        except OSError:  # Some filesystems have no locks.
-            pass
-
-    _thread.start_new_thread(lock, (os.open(__file__, os.O_RDONLY),))  # On NFS, a lock can hang where reads do not.
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    except OSError:  # Some filesystems have no locks.
+        pass
 
 
-class Packed:
-    '''Imports the hooks' modules from a few files. Finding each on disk costs more than running it.'''
-
-    def __init__(self):
-        self.modules = {{}}
-        self.unread = ["sweep", "users", "clean"]
-
-    def read_next(self):
-        part = self.unread.pop()
-        if not self.unread:  # A hook that needs this much may run for long.
-            lock_this_copy()
-        try:
-            with open(f"{{HERE}}/packed-{{part}}.{{sys.implementation.cache_tag}}", "rb", 0) as file:
-                packed = memoryview(file.read())  # Its slices are not copies.
-        except FileNotFoundError:  # Python has been upgraded since the install.
-            return
-        for name, (source, from_end) in marshal.loads(packed).items():
-            self.modules[name] = (source, packed[-from_end:])
-
-    def find_spec(self, name, path=None, target=None):
-        while self.unread and name not in self.modules and name.startswith("gpuleash"):
-            self.read_next()
-        if name in self.modules:
-            source = f"{{HERE}}/{{self.modules[name][0]}}"
-            spec = type(__spec__)(name, self, origin=source)
-            spec.submodule_search_locations = [os.path.dirname(source)] if source.endswith("__init__.py") else None
-            return spec
-
-    def create_module(self, spec):
-        return None
-
-    def exec_module(self, module):
-        module.__file__ = module.__spec__.origin  # With has_location, importlib would also work out a .pyc's name.
-        exec(marshal.loads(self.modules[module.__name__][1]), module.__dict__)
-
-
-sys.meta_path.insert(0, Packed())
+_thread.start_new_thread(lock, (os.open(__file__, os.O_RDONLY),))  # On NFS, a lock can hang where reads do not.
 """
-# What every hook imports, and what it needs besides if any user has a process. The rest of SWEEP is a third file.
-PACKED = {
-    "clean": "__init__ model settings text hooks/__init__ hooks/clean hooks/entry hooks/table hooks/tidy kill/__init__ "
-    "kill/owner node/__init__ node/accounts node/deadline node/proc node/records node/settings_file "
-    "node/shim_settings node/trust scan/__init__ scan/gpus scan/quick scan/walk",
-    "users": "node/blocked node/examine node/fds node/gpu_order node/gpus node/privilege node/script",
-}
-SWEEP = ("hooks", "kill", "node", "report", "scan")
 
 
 def interpreter(warn: Callable[[str], None]) -> str:
@@ -156,9 +104,7 @@ def _compiled(modules: dict[Path, bytes], python: str, destination: Path) -> dic
             Path(scratch, name).write_bytes(data)
         options = ["-q", "--invalidation-mode", "unchecked-hash", "-d", str(destination), scratch]
         _compile_with(python, ["-m", "compileall", *options], scratch)
-        _compile_with(python, ["-c", inspect.getsource(packer), str(destination), json.dumps(_parts(modules))], scratch)
-        made = sorted([*Path(scratch).rglob("*.pyc"), *Path(scratch).glob("packed-*")])
-        return {path.relative_to(scratch): path.read_bytes() for path in made}
+        return {path.relative_to(scratch): path.read_bytes() for path in sorted(Path(scratch).rglob("*.pyc"))}
 
 
 def _compile_with(python: str, arguments: list[str], directory: str) -> None:
@@ -169,10 +115,3 @@ def _compile_with(python: str, arguments: list[str], directory: str) -> None:
     done = subprocess.run(command, cwd=directory, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise InstallError(f"{python} cannot compile gpuleash:\n{done.stdout}{done.stderr}")
-
-
-def _parts(sources: Iterable[Path]) -> dict[str, list[str]]:
-    """The sources that go into each packed file."""
-    parts = {part: [f"gpuleash/{name}.py" for name in names.split()] for part, names in PACKED.items()}
-    of_a_sweep = (str(source) for source in sources if source.parts[1:2] and source.parts[1] in SWEEP)
-    return parts | {"sweep": [source for source in of_a_sweep if not any(source in part for part in parts.values())]}

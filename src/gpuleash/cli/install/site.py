@@ -89,7 +89,7 @@ class Site:
     @cached_property
     def prefixes(self) -> list[Path]:
         """The real path of each prefix that has a script or a shim which Slurm's files lead to."""
-        reached = wiring.scripts_reached(pattern for script in layout.SCRIPTS for pattern in self.patterns(script))
+        reached = wiring.files_named(pattern for script in layout.SCRIPTS for pattern in self.patterns(script))
         paths = [*reached, *(Path(os.path.realpath(shim.path)) for shim in self.shims if shim.path.is_absolute())]
         own = (layout.SHIM, *(layout.HOOKS / script for script in layout.SCRIPTS))
         return list(dict.fromkeys(path.parents[2] for path in paths if Path(*path.parts[-3:]) in own))

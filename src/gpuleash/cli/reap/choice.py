@@ -51,7 +51,7 @@ class Choice:
             chosen_if_dead_ends=_keys(list(filter(on_request.is_all_dead_ends, doubtful))),
             chosen_at=snapshot.now - 1,
         )
-        full.quick.known = full.quick.known.but(hook=full.quick.known.hook.but(request=self._request, time=proc.now()))
+        full.quick.learn(request=self._request, time=proc.now())
 
     def remarks(self, result: Result) -> Remarks:
         """Returns how to end each orphan that is left. With --gpu, to leave one that may be there is a failure."""

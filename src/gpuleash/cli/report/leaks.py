@@ -35,6 +35,7 @@ class Result(NamedTuple):
     outcome: str
     processes: int
     mib: dict[int, int]  # By GPU: what came back, or in an audit what was held.
+    members: frozenset[tuple[int, ...]]  # Each one's pid and start time. It is empty unless the event names them all.
 
 
 class Sighting(NamedTuple):
@@ -109,14 +110,16 @@ def sighting(event: Event, node: str, time: float) -> Sighting:
 
 def _result(event: Event, gpus: list[int]) -> Result:
     outcome, processes = OUTCOMES[event["outcome"]], fields.count(event["processes"])
+    named = frozenset(tuple(fields.counts(each)) for each in fields.typed(event.get("members", []), list))
+    members = named if len(named) == processes else frozenset()
     if outcome != WOULD_END:
-        return Result(outcome, processes, fields.by_gpu(event["reclaimed_mib"]))
+        return Result(outcome, processes, fields.by_gpu(event["reclaimed_mib"]), members)
     # A release that logs no `reap_at` logs a dead rank only where ReapAt=rank is in force.
     if event.get("reason") == DEAD_RANK and event.get("reap_at", "rank") not in ("rank", "parent"):
         outcome = RANK_WOULD_END
     # For a holder of only nvidiactl, older releases logged what other leaks held on every GPU.
     held = {gpu: mib for gpu, mib in fields.by_gpu(event["held_mib"]).items() if gpu in gpus}
-    return Result(outcome, processes, held)
+    return Result(outcome, processes, held, members)
 
 
 def _span(event: Event) -> tuple[float, float] | None:
@@ -193,8 +196,13 @@ class _Outcomes:
     def __init__(self) -> None:
         self.processes: dict[str, int] = {}
         self.mib: dict[str, dict[int, int]] = {}
+        self._counted: set[tuple[int, ...]] = set()
 
     def add(self, result: Result) -> None:
+        if result.outcome in ("ended", "finished"):  # A clean-up that took over from a killed one may log them again.
+            if repeats := len(result.members & self._counted):
+                result = result._replace(processes=result.processes - repeats, mib={})
+            self._counted |= result.members
         self.processes[result.outcome] = self.processes.get(result.outcome, 0) + result.processes
         if result.outcome in HELD_MIB:
             held = self.mib.setdefault(HELD_MIB[result.outcome], {})

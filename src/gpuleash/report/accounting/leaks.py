@@ -1,4 +1,4 @@
-"""Counts each leak once, also one that a killed sweep had begun. A leak is the leftovers of one owner."""
+"""Logs each leak at least once, also one that a killed sweep had begun. A leak is the leftovers of one owner."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from gpuleash.node.history import LOGGED, History
 from gpuleash.report.accounting import open_leaks
 from gpuleash.report.accounting.open_leaks import Leak
 from gpuleash.report.accounting.release import RELEASE_SECONDS, Release, Verifier
-from gpuleash.report.accounting.shared_memory import SharedMemory
 from gpuleash.report.describe import clean, user_name
 from gpuleash.report.log import Log
 from gpuleash.report.words import ENDED, FINISHED, LEFT, VERBS, WOULD_END, owner_name
@@ -27,7 +26,7 @@ WATCHED_SECONDS = 4.5  # A leak that has done no work for this long is logged as
 class Accounting:
     def __init__(self, history: History, nvml: Readings, log: Log, hook: Hook) -> None:
         self._history, self._log, self._hook = history, log, hook
-        self._verifier = Verifier(nvml, SharedMemory(hook.writes), log.notice)
+        self._verifier = Verifier(nvml, log.notice)
         self._leaks: dict[int, Leak] = {}  # By owner.
         self._present: dict[Key, Decision] = {}
         self._devices: dict[Key, frozenset[str]] = {}  # All that each process has been seen to hold.
@@ -63,8 +62,9 @@ class Accounting:
         return fresh
 
     def note_signals(self, turn: Turn) -> None:
-        """The history may forget them: where /run is full, another sweep takes a dead process's notes for litter."""
-        self._signalled.update(each.leftover.process.key for each in turn.sent)
+        """The history may forget them, since any sweep removes the notes on a process that has gone."""
+        keys = (each.process.key for each in turn.decisions)
+        self._signalled.update(key for key in keys if self._history.get(key, TERM))
 
     def _follow(self, leftover: Decision, snapshot: Snapshot) -> None:
         leak, process = self._leaks[leftover.owner_id], leftover.process
@@ -112,12 +112,7 @@ class Accounting:
         if not owners:
             return {}
         self._history.refresh()
-        members, leaks = self._members(), {}
-        for owner in owners:
-            gone = {key: note for key, note in members.get(owner, {}).items() if not proc.is_alive(*key)}
-            leaks[owner] = open_leaks.receive(owner, gone, self._log)
-            self._forget(gone.keys() & open_leaks.outcomes({note.job for note in gone.values()}, self._log).keys())
-        return leaks
+        return {owner: open_leaks.read(owner) for owner in owners}
 
     def _forget(self, keys: Collection[Key]) -> None:
         for key in keys:
@@ -185,10 +180,9 @@ class Accounting:
             open_leaks.remove(owner)
         self._history.unlock(owner)
 
-    def outcomes_of(self, jobs: Mapping[Key, int | None]) -> dict[Key, str]:
-        """A sweep that has counted a process removes its notes, so the log speaks for those that another ended."""
-        logged = open_leaks.outcomes({job for key, job in jobs.items() if key not in self.outcomes}, self._log)
-        return {key: logged.get(key) or self._outcome(key) for key in jobs}
+    def outcomes_of(self, keys: Collection[Key]) -> dict[Key, str]:
+        """Returns what has become of each. One that has gone counts as ended if any sweep was seen to signal it."""
+        return {key: self._outcome(key) for key in keys}
 
     def _outcome(self, key: Key) -> str:
         if key in self.outcomes and (self.outcomes[key] != WOULD_END or not self._history.get(key, LOGGED[True])):
@@ -287,7 +281,7 @@ def _facts(leak: Leak, snapshot: Snapshot) -> dict[str, object]:
     boot, until = time.time() - proc.now(), max(leak["since"], leak["pinned_until"])
     return {key: leak.get(key) for key in ("leak", *open_leaks.FACTS, "script", "worked")} | {
         "user": user_name(leak["uid"], snapshot) or leak["user"],
-        "reap_at": leak.get("reap_at", "rank" if leak["reason"] == "dead-rank" else "step"),
+        "reap_at": leak["reap_at"],
         "pinned_seconds": round(until - leak["since"], 2),
         "pinned_from": round(boot + leak["since"], 2),
         "pinned_until": round(boot + until, 2),

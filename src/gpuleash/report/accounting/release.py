@@ -9,7 +9,6 @@ from gpuleash.model import gpu_numbers
 from gpuleash.node import proc
 from gpuleash.node.gpu_memory import Readings, dead_pids, mib_beside_the_living
 from gpuleash.node.nvml import Gpu
-from gpuleash.report.accounting.shared_memory import SharedMemory
 
 RELEASE_SECONDS = 10.0
 TOLERANCE_MIB = 512  # What may stay in use on a GPU that counts as released.
@@ -30,15 +29,13 @@ class _Share(NamedTuple):
 
     release: Release
     pids: frozenset[int]
-    unexplained_mib: int
-    as_of: float
 
 
 class Verifier:
     """It goes by NVML's latest reading, and never waits for another."""
 
-    def __init__(self, nvml: Readings, shared: SharedMemory, notice: Callable[[str], None]) -> None:
-        self._nvml, self._shared, self._notice = nvml, shared, notice
+    def __init__(self, nvml: Readings, notice: Callable[[str], None]) -> None:
+        self._nvml, self._notice = nvml, notice
         self._shares: dict[int, dict[int, _Share]] = {}  # By owner and GPU.
         self._stuck: set[int] = set()  # GPUs that have been waited for in vain.
 
@@ -50,7 +47,7 @@ class Verifier:
             if gpu.minor is None:
                 self._notice(f"NVML cannot read one GPU: {gpu.problem}")
             elif gpu.minor in pinned and gpu.minor not in shares:
-                shares[gpu.minor] = _share_of(gpu, gpu.minor, frozenset(pins), self._nvml.as_of)
+                shares[gpu.minor] = _share_of(gpu, gpu.minor, frozenset(pins))
 
     def is_waiting(self, owner: int, gone_at: float, seconds: float, is_alone: Callable[[int], bool]) -> bool:
         """Whether the memory of an owner whose holders have gone may yet come back. It can do so all at once, and late.
@@ -83,7 +80,7 @@ class Verifier:
             [each.release for each in shares.values()] if gone_at is None else self._compared(owner, gone_at, is_alone)
         )
         self._shares.pop(owner, None)
-        return [self._own_part(release, shares[release.gpu]) for release in found]
+        return found
 
     def _compared(self, owner: int, gone_at: float, is_alone: Callable[[int], bool]) -> list[Release]:
         latest, found = {gpu.minor: gpu for gpu in self._nvml.latest}, []
@@ -92,24 +89,15 @@ class Verifier:
             found.append(_compare(share, latest[minor], is_alone(minor)) if is_comparable else share.release)
         return found
 
-    def _own_part(self, release: Release, share: _Share) -> Release:
-        """Less what other leaks on the GPU have counted meanwhile."""
-        if release.held_mib is None:
-            return release
-        remaining = release.remaining_mib
-        name = f"{'held' if remaining is None else 'freed'}.{release.gpu}"
-        held = release.held_mib - self._shared.count_down(name, share.unexplained_mib, share.as_of, remaining or 0)
-        return release._replace(held_mib=held, reclaimed_mib=None if remaining is None else max(0, held - remaining))
 
-
-def _share_of(gpu: Gpu, minor: int, pids: frozenset[int], as_of: float) -> _Share:
+def _share_of(gpu: Gpu, minor: int, pids: frozenset[int]) -> _Share:
     dead = dead_pids(gpu)
     loose = mib_beside_the_living(gpu, dead)
     held = None if loose is None else _listed_mib(gpu, pids.difference(dead)) + loose
     problem = "its memory is the system's, so no figure proves a release" if gpu.unified else gpu.problem
     if held is None and not problem:
         problem = "NVML gives no sizes for its processes"
-    return _Share(Release(minor, held, dead_pids=dead, problem=problem), pids, loose or 0, as_of)
+    return _Share(Release(minor, held, dead_pids=dead, problem=problem), pids)
 
 
 def _listed_mib(gpu: Gpu, pids: frozenset[int]) -> int:
@@ -125,4 +113,5 @@ def _compare(share: _Share, gpu: Gpu, alone: bool) -> Release:
     accounted_for = dead & share.pids if share.release.dead_pids else dead
     remaining = own + max(0, loose - _listed_mib(gpu, accounted_for))
     released = remaining <= TOLERANCE_MIB or (False if alone or own else None)
-    return share.release._replace(remaining_mib=remaining, released=released)
+    reclaimed = max(0, (share.release.held_mib or 0) - remaining)
+    return share.release._replace(remaining_mib=remaining, reclaimed_mib=reclaimed, released=released)

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import sys
-import time
 from functools import cached_property
 from pathlib import Path
 
@@ -21,7 +20,7 @@ DEFAULT_KILL_WAIT = 30
 SEVERAL_LINES_FROM = "24.05"
 
 
-class Patient(Site):
+class NodeSetup(Site):
     def __init__(self, prefix: str | None = None) -> None:
         self._given = prefix
 
@@ -87,13 +86,6 @@ class Patient(Site):
             if self.conf and (aliases := self.ask("scontrol", "show", "aliases").split()):
                 return aliases[0]
         return os.uname().nodename.partition(".")[0]
-
-    @cached_property
-    def slurmd_started(self) -> float | None:
-        """In Unix time."""
-        if not self.slurmd or not (found := proc.stat(self.slurmd)):
-            return None
-        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + found.start / os.sysconf("SC_CLK_TCK")
 
     @property
     def kill_wait(self) -> int:

@@ -21,14 +21,14 @@ from gpuleash.cli.doctor import (
     timeouts,
     warning,
 )
-from gpuleash.cli.doctor.patient import Patient
+from gpuleash.cli.doctor.node_setup import NodeSetup
 from gpuleash.node.child import Child, NoAnswer
 
 SECONDS = 30.0
 SETTINGS = "settings"
 PLUGIN = "shim"  # Its name in the JSON.
 
-Check = Callable[[Patient], Findings]
+Check = Callable[[NodeSetup], Findings]
 
 CHECKS: dict[str, Check] = {
     "slurm": hooks.slurm,
@@ -62,7 +62,7 @@ def run(prefix: str | None) -> dict[str, list[Finding]]:
 def _findings(check: Check, prefix: str | None) -> list[Finding]:
     findings: list[Finding] = []
     try:
-        findings.extend(check(Patient(prefix)))
+        findings.extend(check(NodeSetup(prefix)))
     except OSError as failure:
         unread = f"cannot read {failure.filename or 'a file'}: {failure.strerror}"
         if isinstance(failure, PermissionError) and os.geteuid() != 0:
