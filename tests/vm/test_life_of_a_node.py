@@ -1,6 +1,6 @@
 """The package, the timer, a restart of slurmd and a reboot."""
 
-from cluster.scenes import FOR_EVER, act, wait_verdict
+from cluster.scenes import FOR_EVER, act, wait_sweeps, wait_verdict
 from lab.waiting import until
 
 SOON = "[Timer]\nOnActiveSec=1s\nRandomizedDelaySec=0\n"
@@ -30,8 +30,9 @@ def test_a_job_runs_on_while_the_package_is_removed_and_installed_again(site):
 
 
 def test_the_timer_ends_what_no_hook_did(site):
-    node = site("no cgroups", "Mode=off")
+    node = site("no cgroups", "Mode=audit")
     node.complete("hold leak")
+    wait_sweeps(node)
     node.configure("GraceSeconds=1")
     node.write("/run/systemd/system/gpuleash-health.timer.d/soon.conf", SOON)
     assert node.untouched("leak")

@@ -27,10 +27,7 @@ def is_slurms_call(arguments: list[str]) -> bool:
 def main(script: str) -> int:
     context = os.environ["SLURM_SCRIPT_CONTEXT"]
     if not (hook := table.OF_SCRIPT[script].get(context)):
-        if not context.startswith(
-            "gpuleash:"
-        ):  # A step keeps the shim that it began with, whatever is installed since.
-            _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
+        _complain(f"the {script} script was run as {context}, and did nothing. Check slurm.conf")
         return 0
     if hook.watches_orphans:
         from gpuleash.hooks import orphan_watch
