@@ -6,11 +6,11 @@ import os
 import platform
 import sys
 
-from benchmarks import compare, forks, report, soak, speed
+from benchmarks import commands, compare, forks, report, soak, speed
 from lab.cluster import slurm_release
 from lab.product import Product
 
-PARTS = ("speed", "forks", "report", "compare", "soak")
+PARTS = ("speed", "commands", "forks", "report", "compare", "soak")
 
 
 def main() -> int:
@@ -26,6 +26,8 @@ def main() -> int:
     with contextlib.closing(Product()) as product:
         if args.part in (None, "speed"):
             passed &= speed.report(product, args.only)
+        if args.part in (None, "commands"):
+            passed &= commands.report(product)
         if args.part in (None, "forks"):
             passed &= forks.report(product)
         if args.part in (None, "report"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lab.cluster import Cluster
+from lab.node import OWN_GPU
 from lab.waiting import until
 
 Case = Callable[[Cluster], bool]
@@ -66,6 +67,28 @@ def over_ssh(cluster: Cluster) -> bool:
 def dead_rank(cluster: Cluster) -> bool:
     cluster.submit("srun sh -c 'hold rank --attached --context thread --workers 8; sleep 900'")
     cluster.kill(cluster.pid("rank"))
+    return happens(lambda: not cluster.pinned())
+
+
+def array(cluster: Cluster) -> bool:
+    """Sixteen tasks share the eight GPUs, and each leaves an idle fork."""
+    task = f"{OWN_GPU}; flock -xn /dev/nvidia$minor true || touch pinned; hold leak$SLURM_ARRAY_TASK_ID --gpu $minor"
+    cluster.submit(task, options="--gres=gpu:1 --array=0-15")
+    cluster.wait_gone()
+    return not cluster.exists("pinned")
+
+
+def slow_exit(cluster: Cluster) -> bool:
+    cluster.ok("stall-fs 5", "root")
+    rank = "act leak 'gpu(); slow_to_exit(); ready(); idle()'"
+    cluster.complete(f"{rank} &>/dev/null & await leak.pid; kill -KILL $!; sleep 0.5")
+    return cluster.next_job_finds_gpus_free()
+
+
+def killed_server(cluster: Cluster) -> bool:
+    cluster.submit("sh -c 'echo $$ >server.pid; hold engine --attached --context thread; true'; sleep 900")
+    cluster.pid("engine")
+    cluster.kill(cluster.pid("server"))
     return happens(lambda: not cluster.pinned())
 
 
@@ -149,12 +172,15 @@ LEAKS: dict[str, Case] = {
     "An orphan that forks and exits without pause": left_by_job("srun hold leak --hops --stubborn"),
     "A task with a space in its name, cancelled": cancelled("exec hold leak --attached --comm 'my trainer'"),
     "An orphan whose user has another job running": beside_own_job,
+    "An array whose tasks each leave an idle fork": array,
+    "A killed rank that takes 5 s to exit": slow_exit,
     "A step's orphan, by the next step": next_step,
     "A crashed task's orphan, while other tasks run": crashed_task,
     "An orphan that sheds its mark": left_by_job("srun hold leak --mark -1"),
     "An orphan that sheds its mark and its environment": left_by_job("srun hold leak --mark -1 --exec /bin/sleep 900"),
     "A rank started over ssh (`Unowned=report`)": over_ssh,
     "A dead rank's workers, inside a running step (`ReapAt=rank`)": dead_rank,
+    "A killed server's engine, inside a running job (`ReapAt=parent`)": killed_server,
     "Ranks started over ssh (`Unowned=adopt`)": ranks_over_ssh,
     "A rank started over ssh, whose user has a newer job (`Unowned=adopt`)": over_ssh_beside_a_newer_job,
     "A trainer in a pane of an older tmux (`Unowned=adopt`)": pane_of_older_tmux,

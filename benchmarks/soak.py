@@ -6,6 +6,7 @@ The seed fixes each node's habits, its jobs and the order of its faults. soak_jo
 from __future__ import annotations
 
 import functools
+import json
 import os
 import random
 import time
@@ -133,8 +134,8 @@ def soak(cluster: Cluster, jobs: int, seed: int, scope: str) -> tuple[Counter[st
     made, logged = Counter[int](), Counter[int]()
     for _, job, count, _ in (line for line in seen if line[0] == "leaked"):
         made[int(job)] += int(count)
-    for leak in (leak for leak in cluster.log("leak") if leak["outcome"] == "ended"):
-        logged[leak["job"]] += leak["processes"]
+    report = json.loads(cluster.ok("gpuleash report --json", "root"))
+    logged.update({row["job"]: row["ended"] for row in report["by_job"]})
     # srun fails by itself when it finds no slurmd.
     failures = [(int(began), float(ended)) for what, _, began, ended in seen if what == "srun-failed"]
     excused = [1 for began, ended in failures if any(began <= back and ended >= gone for gone, back in away)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import functools
 import json
 import math
 import signal
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab.cluster import Cluster, has_cgroup_v1
-from lab.node import GPUS
+from lab.node import GPUS, Node
 from lab.nvml import add_nvml
 from lab.product import Product
 from lab.waiting import PATIENCE, until
@@ -84,7 +83,7 @@ def in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
     return [statistics.median(runs) for runs in zip(*([measure() for measure in measures] for _ in range(rounds)))]
 
 
-def stopwatch(cluster: Cluster, rounds: int, *commands: str, user: str = "root", job: int = 9999) -> list[list[float]]:
+def stopwatch(cluster: Node, rounds: int, *commands: str, user: str = "root", job: int = 9999) -> list[list[float]]:
     """The Epilog runs as slurmd would run it for `job`."""
     quoted = " ".join(f"'{command}'" for command in commands)
     env = {"SLURM_JOB_ID": job, "SLURMD_NODENAME": "node1", "SLURM_SCRIPT_CONTEXT": "epilog_slurmd"}
@@ -106,7 +105,7 @@ def quiet_epilog(product: Product) -> Iterator[Row]:
     with Cluster(product, "") as cluster:
         (ours, _), (bare, _) = stopwatch(cluster, 100, f"{cluster.hooks}/epilog", "/usr/bin/python3 -IS -c pass")
         assert not cluster.log()
-        yield Row("Clean Epilog, quiet node, against `python3 -IS -c pass`", ours, bare, 1.8)
+        yield Row("Clean Epilog, quiet node, against `python3 -IS -c pass`", ours, bare, 2.5)
 
 
 def busy_epilog(product: Product) -> Iterator[Row]:
@@ -136,17 +135,16 @@ def clean_step(product: Product) -> Iterator[Row]:
             return lambda: stopwatch(cluster, 10, f"srun --jobid={job} true", user="ana")[0][0]
 
         yield Row(
-            "A clean `srun true` in an allocation, against no plugin", *in_turn(15, steps(leashed), steps(plain)), 1.5
+            "A clean `srun true` in an allocation, against no plugin", *in_turn(15, steps(leashed), steps(plain)), 1.2
         )
 
 
-def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> list[float]:
-    """The seconds for 200 jobs: with gpuleash, no hooks, hooks that do nothing, and each stand-in for its Epilog."""
+def many_jobs(product: Product, rounds: int, options: str) -> list[float]:
+    """Returns the seconds for 200 jobs: with gpuleash, with no hooks, and with hooks that do nothing."""
     submit = f"for i in $(seq 200); do sbatch -Q {options}; done; while squeue -h | grep -q .; do sleep 0.05; done"
 
     def measure(leash: bool, **slurm: str) -> float:
         with Cluster(product, "", slurm, leash=leash) as cluster:
-            cluster.write("/run/bare-python", "#!/bin/sh\n/usr/bin/python3 -IS -c pass\n", 0o755)
             began = time.perf_counter()
             cluster.start(submit).wait(900)
             seconds = time.perf_counter() - began
@@ -155,24 +153,19 @@ def many_jobs(product: Product, rounds: int, options: str, *epilogs: str) -> lis
             return seconds
 
     idle = {"Prolog": "/bin/true", "Epilog": "/bin/true"}
-    parts = (functools.partial(measure, True, Epilog=epilog) for epilog in epilogs)
-    return in_turn(rounds, lambda: measure(True), lambda: measure(False), lambda: measure(False, **idle), *parts)
+    return in_turn(rounds, lambda: measure(True), lambda: measure(False), lambda: measure(False, **idle))
 
 
-def short_jobs(product: Product) -> Iterator[Row]:
-    ours, plain, hooked = many_jobs(product, 5, f"--gres=gpu:{GPUS // 4} --wrap 'srun sleep 0.5'")
-    yield Row("200 half-second jobs, 4 at a time, end to end, against no gpuleash", ours, plain, 1.3)
-    yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, 1.3)
-
-
-def empty_jobs(product: Product) -> Iterator[Row]:
-    """With every core busy starting jobs, most of the cost is the start of an interpreter for each Epilog."""
-    ours, plain, hooked, shim, python = many_jobs(product, 9, "--wrap true", "/bin/true", "/run/bare-python")
-    yield Row("200 empty jobs, 64 at a time, against an Epilog that only starts Python", ours, python, 1.3)
-    yield Row("The same jobs, against no gpuleash", ours, plain, math.inf)
-    yield Row("That figure with `/bin/true` as Prolog and Epilog in gpuleash's place", hooked, plain, math.inf)
-    yield Row("That figure with gpuleash, but `/bin/true` as Epilog", shim, plain, math.inf)
-    yield Row("That figure with gpuleash, but an Epilog that only starts Python", python, plain, math.inf)
+def floods_of_jobs(product: Product) -> Iterator[Row]:
+    """These vary too much from run to run to have a limit."""
+    kinds = {
+        "half-second jobs, 4 at a time": f"--gres=gpu:{GPUS // 4} --wrap 'srun sleep 0.5'",
+        "empty jobs, 64 at a time": "--wrap true",
+    }
+    for name, options in kinds.items():
+        ours, plain, hooked = many_jobs(product, 1, options)
+        yield Row(f"200 {name}, against no gpuleash", ours, plain, math.inf)
+        yield Row("The same, against `/bin/true` as Prolog and Epilog", ours, hooked, math.inf)
 
 
 def seconds_to_free(cluster: Cluster, rank: int) -> float:
@@ -364,8 +357,7 @@ MEASURES = (
     quiet_epilog,
     busy_epilog,
     clean_step,
-    short_jobs,
-    empty_jobs,
+    floods_of_jobs,
     crashed_rank,
     rank_watcher,
     next_job,

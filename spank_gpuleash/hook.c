@@ -46,7 +46,8 @@ int hook_start(const char *script, const char *hook, const struct step *step, co
 	snprintf(context, sizeof(context), "SLURM_SCRIPT_CONTEXT=gpuleash:%s", hook);
 	snprintf(job, sizeof(job), "SLURM_JOB_ID=%u", step->job);
 	snprintf(node, sizeof(node), "SLURMD_NODENAME=%s", step->node);
-	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " %" PRId64 " %d", step->id, now_ms(), wait_ms);
+	/* A step keeps its shim across an upgrade or a rollback of the hooks, so each word has to keep its place. */
+	snprintf(facts, sizeof(facts), "GPULEASH_STEP=%" PRIu64 " -1 0 %" PRId64 " %d", step->id, now_ms(), wait_ms);
 	snprintf(failed, sizeof(failed), "GPULEASH_TASKS=%s", tasks);
 	snprintf(conf, sizeof(conf), "SLURM_CONF=%s", slurm_conf ? slurm_conf : "");
 	if (pipe2(done, O_CLOEXEC)) {

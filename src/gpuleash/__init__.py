@@ -3,4 +3,4 @@
 Every hook imports this file, so it imports nothing itself.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

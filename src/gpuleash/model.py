@@ -153,6 +153,7 @@ class Request(Frozen):
     pids: frozenset[int] = frozenset()
     gpus: frozenset[int] | None = None  # Those that --gpu or CUDA_VISIBLE_DEVICES confines it to.
     names_a_gpu: bool = False  # By --gpu.
+    gpus_unknown: bool = False  # CUDA_VISIBLE_DEVICES confines it, and nothing says to which.
     yes: bool = False
 
     # What all this turned out to mean.

@@ -14,7 +14,7 @@ def test_it_tells_a_leak_that_works_from_one_that_is_idle_and_names_the_script_a
 
 
 def test_the_gauge_and_status_check_show_a_leftover_for_as_long_as_it_holds_a_gpu(boot):
-    cluster = boot("Mode=audit MetricsFile=/run/m.prom")
+    cluster = boot("Mode=audit GraceSeconds=0 MetricsFile=/run/m.prom")
 
     def seen():
         cluster.ok("gpuleash health", "root")

@@ -23,6 +23,6 @@ def test_no_grace_is_promised_and_no_credit_is_taken(boot):
 def test_an_audit_counts_a_dead_rank_whatever_reap_at_is(boot):
     cluster = boot("Mode=audit", CGROUP)
     cluster.submit("hold rank --attached --workers 3 & await rank.pid; kill -KILL $!; await end")
-    until(lambda: cluster.log("leak"), "the leak to be logged")
+    until(lambda: cluster.run("gpuleash health", "root") and cluster.log("leak"), "health to log the leak")
     total = json.loads(cluster.ok("gpuleash report --json", "root"))["total"]
     assert (total["dead_ranks"], total["would_end"]) == (1, 0) and cluster.pinned()

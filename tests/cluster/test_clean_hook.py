@@ -10,26 +10,13 @@ def test_it_lists_proc_once_and_leaves_live_jobs_the_network_and_heavy_imports_a
     cluster.submit("hold orphan; srun hold task --attached --workers 3")
     live = cluster.pid("orphan"), cluster.pid("task")
     hook = f"env -i SLURM_JOB_ID=77 SLURM_SCRIPT_CONTEXT={script}_slurmd SLURMD_NODENAME=node1 {cluster.hooks}/{script}"
-    cluster.ok(f"rm -f /run/gpuleash/quiet; strace -fy -o trace {hook}", "root")
+    cluster.ok(f"strace -fy -o trace {hook}", "root")
     trace = cluster.read("trace")
     assert len(re.findall(r'open\w*\(.*"/proc", ', trace)) == 1
     assert f"/proc/{live[0]}/limits" in trace
     assert f"/proc/{live[1]}/limits" not in trace  # Its slurmstepd's list of children accounts for it.
     assert not re.search(rf"/proc/({live[0]}|{live[1]})\b.*(fd|maps|environ)\b", trace)
     assert not re.search(r"connect\(|psutil|pynvml|pyslurm|squeue|scontrol|gpuleash/(__pycache__/)?cli", trace)
-
-
-def test_a_prolog_starts_no_python_for_a_job_with_no_gpu_while_the_node_is_clean(cluster):
-    def starts_python(variables=""):
-        prolog = f"env -i SLURM_JOB_ID=77 SLURM_SCRIPT_CONTEXT=prolog_slurmd {variables} {cluster.hooks}/prolog"
-        return "python" in cluster.ok(f"strace -f -e execve {prolog} 2>&1", "root")
-
-    cluster.run_empty_job()
-    assert not starts_python()
-    assert starts_python("SLURM_JOB_GPUS=0") and starts_python("SPANK_GPULEASH=job")
-    cluster.ok("hold login")
-    cluster.run_empty_job()
-    assert starts_python()
 
 
 def test_a_step_that_leaves_nothing_starts_no_python(cluster):

@@ -5,17 +5,10 @@ import json
 
 import pytest
 
+from lab.files import program_text
 from lab.waiting import until
 
-ASK = """
-import json, sys
-from gpuleash.node.slurm import Controller
-controller = Controller(None)
-controller._has_pyslurm = sys.argv[1] == "pyslurm"
-answer = eval(sys.argv[2])
-assert not controller.pyslurm_failure, controller.pyslurm_failure
-print(json.dumps(answer))
-"""
+ASK = program_text(__file__, "controller_ask.py")
 has_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm is not installed")
 
 

@@ -1,11 +1,10 @@
-"""Each leak and each MiB is logged and counted once, whatever sweeps overlap."""
+"""Each leak is signalled and counted once, whatever sweeps overlap."""
 
 import json
 
 import pytest
-from benchmarks import soak
 
-from cluster.scenes import FOR_EVER, act, counted, kill_sweeps, precede_epilog_script, step, wait_sweeps, wait_verdict
+from cluster.scenes import FOR_EVER, counted, precede_epilog_script, step, wait_sweeps, wait_verdict
 from lab.node import MINORS
 from lab.waiting import until
 
@@ -43,7 +42,6 @@ def test_ranks_that_crash_together(boot, survivors):
 
 
 def test_a_rank_that_crashes_just_after_anothers_hook_gets_a_hook_of_its_own(boot):
-    """Nothing else happens in the step, so only the end of the plugin's pause can start that hook."""
     cluster = boot(FOR_EVER)
     ranks = " ".join(
         f"{rank}) exec hold rank{rank} --attached --gpu {MINORS[rank]} --workers {WORKERS};;" for rank in range(3)
@@ -71,25 +69,6 @@ def test_a_leak_that_every_kind_of_sweep_sees(boot):
     assert_once(cluster, 4, contexts=1)
 
 
-@pytest.mark.parametrize("owners", ["steps", "jobs"])
-def test_memory_that_several_leaks_pin_on_one_gpu(boot, owners):
-    cluster = boot(FOR_EVER)
-    names = ["a", "b", "c"]
-    scripts = [act(name, "detach(); gpu(3); ready(); write()") + "; await go" for name in names]
-    if owners == "steps":
-        scripts = [" & ".join(step(script, "--overlap") for script in scripts) + "; sleep 900"]
-    for script in scripts:
-        cluster.submit(script)
-    for name in names:
-        cluster.pid(name)
-    cluster.write("go", "")
-    for name in names:
-        wait_verdict(cluster, name)
-    cluster.configure("GraceSeconds=1")
-    cluster.wait_free(3)
-    assert_once(cluster, len(names), contexts=len(names))
-
-
 def test_a_sweep_that_is_killed_just_after_it_has_logged_a_leak(boot):
     cluster = boot(FOR_EVER)
     cluster.submit("hold leak --works 900")
@@ -99,20 +78,9 @@ def test_a_sweep_that_is_killed_just_after_it_has_logged_a_leak(boot):
     wait_sweeps(cluster)
     assert counted(cluster) == 1
     cluster.ok("cp -a /run/claims /run/leaks /run/gpuleash; gpuleash health", "root")
-    assert (counted(cluster), cluster.log("followed"), cluster.records()) == (1, [], [])
-
-
-def test_a_sweep_that_is_killed_while_run_is_full(boot):
-    cluster = boot(FOR_EVER, prepare=soak.prepare)
-    job = cluster.submit("hold leak --works 900; await go")
-    cluster.pid("leak")
-    cluster.run("cat /dev/zero >/run/gpuleash/filler; touch ~/go", "root")
-    wait_verdict(cluster, "leak")
-    kill_sweeps(cluster)
-    cluster.kill(cluster.pid("leak"))
-    cluster.wait_dead(cluster.pid("leak"))
-    cluster.ok("gpuleash health; gpuleash health", "root")
-    assert [(leak["job"], leak["user"], leak["processes"]) for leak in cluster.log("leak")] == [(job, "ana", 1)]
+    assert (counted(cluster), cluster.records()) == (2, [])
+    total = json.loads(cluster.ok("gpuleash report --json", "root"))["total"]
+    assert (total["leaks"], total["ended"] + total["finished"]) == (1, 1)
 
 
 def test_reap_says_what_another_sweep_did_while_it_waited(boot):

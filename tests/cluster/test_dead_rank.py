@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from lab.files import program_text
 from lab.node import IMPORT_CUDA_RANK, MINORS
 from lab.nvml import add_nvml, make_uvm_mappable, steer
 from lab.waiting import until
@@ -134,12 +135,7 @@ WAITING_FORKS = {
     "timer": "if os.fork(): os._exit(0)\ntime.sleep(8)",
     "queue": "queue = multiprocessing.Queue(); queue.put(1); queue.get()\nif os.fork(): os._exit(0)\ntime.sleep(8)",
 }
-PEER = """import socket, subprocess
-server = socket.create_server(("localhost", 9000))
-open("listens", "w")
-client, _ = server.accept()
-subprocess.run(["await", "go"]), client.send(b".")
-"""
+PEER = program_text(__file__, "dead_rank_peer.py")
 
 
 def test_a_fork_that_waits_for_something_that_will_come_is_no_dead_end(cluster):
@@ -217,6 +213,8 @@ def test_the_gentle_modes_log_them_and_only_warn_tells_the_user(boot, mode):
     cluster = boot(f"{BY_RANK} Mode={mode}")
     job = cluster.submit(f"{rank()}; await end")
     workers = crash(cluster)
+    if mode == "audit":
+        cluster.ok("gpuleash health", "root")
     until(lambda: {v["pid"] for v in cluster.log("verdict") if v["action"] == "end"} == set(workers), "verdicts", SOON)
     if mode == "warn":
         until(lambda: "would end 3 processes" in cluster.read(f"slurm-{job}.out"), "the warning", SOON)

@@ -12,7 +12,6 @@ SHAPES = {
     "named slurmstepd": "--comm slurmstepd",
     "empty environment": "--exec /bin/sleep 900",
     "mapping and no fd": "--mapped",
-    "fd table of a thread": "--in-thread",
     "dead first thread": "--dead-leader",
     "respawned": "--respawned",
 }

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from lab.files import program_text
 from lab.nvml import steer
 from lab.waiting import until
 
@@ -83,13 +84,7 @@ def test_an_exempt_user_whom_root_cannot_look_up_stays_exempt(boot, entry):
     assert cluster.untouched("server")
 
 
-CONTAIN = """#!/bin/sh -e
-# As enroot does, bind a file into a root of its own. As pyxis does, remove that root when the task ends.
-file=$1; shift
-mkdir -p root/dev; touch root/dev/nvidia0
-unshare -Urm sh -ec 'mount --bind $0 root/dev/nvidia0; hold leak --gpu ..$PWD/root/dev/nvidia0 "$@"' "$file" "$@"
-rm -rf root
-"""
+CONTAIN = program_text(__file__, "odd_nodes_contain.sh")
 
 
 @pytest.mark.parametrize("shape", ["", "--mapped"])

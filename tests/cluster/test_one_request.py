@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from cluster.scenes import FOR_EVER, act, kill_sweeps, precede_epilog_script, step, sweep_every_way, wait_sweeps
+from cluster.scenes import FOR_EVER, act, kill_sweeps, step, sweep_every_way, wait_sweeps
 from lab.waiting import until
 
 SAVER = "patient(); gpu(); ready(); asked(); {}; done()"
@@ -101,19 +101,13 @@ def test_a_trainer_under_an_srun_in_a_batch_script_gets_no_signal_but_slurms(boo
     assert [event for event in cluster.log("signal") if trainer in event["pids"]] == []
 
 
-@pytest.mark.parametrize(("known", "signals"), [(True, ["TERM"]), (False, ["TERM", "TERM"])], ids=["known", "unknown"])
-def test_one_that_never_finishes_gets_only_sigkill_if_it_is_known_to_have_had_slurms_sigterm(boot, known, signals):
-    """Whether the shim lists the orphans in time is up to the scheduler, so the record is given each answer."""
-    cluster = boot()
-    orphans = r"s/^orphans=.*/orphans=$(/bin/sed -n s/^stepd=//p $f)/; s/^signals=\(15:\([0-9]*\)\).*/signals=\1 18:\2/"
-    edit = orphans if known else "s/^orphans=.*/orphans=/"
-    precede_epilog_script(cluster, f'for f in /run/gpuleash/steps/*; do /bin/sed -i "{edit}" $f; done')
+def test_one_that_never_finishes_gets_a_second_sigterm_when_the_grace_is_up_and_then_sigkill(cluster):
     job = cluster.submit(act("trainer", SAVER.format("write()")) + "; true")
     cluster.pid("trainer")
     cluster.ok(f"scancel {job}")
     cluster.wait_gone(job)
     assert not cluster.pinned()
-    assert cluster.signals("trainer") == signals
+    assert cluster.signals("trainer") == ["TERM", "TERM"]
 
 
 @pytest.mark.parametrize("owner", OWNERS)

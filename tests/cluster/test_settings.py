@@ -1,8 +1,7 @@
 """What each setting does. GraceSeconds is in test_letting_finish.py, and KillWaitSeconds in test_drain.py."""
 
+from cluster.scenes import wait_sweeps
 from lab.waiting import until
-
-DEATH_SIGNAL = "python3 -c 'import ctypes as c; n = c.c_int(); c.CDLL(None).prctl(2, c.byref(n)); print(n.value)'"
 
 
 def leak_and_wait(cluster, script="srun hold leak", user="ana"):
@@ -24,14 +23,6 @@ def test_mode_off_does_nothing(boot):
     assert cluster.untouched("leak")
     assert cluster.ok("srun bash -c 'ulimit -Sx'") == "unlimited"
     assert (cluster.log(), cluster.records()) == ([], [])
-
-
-def test_a_change_of_mode_reaches_the_next_step_of_a_running_job(boot):
-    cluster = boot("Mode=audit")
-    job = cluster.allocate()
-    assert cluster.ok(f"srun --jobid={job} {DEATH_SIGNAL}") == "0"
-    cluster.configure("Mode=enforce")
-    assert cluster.ok(f"srun --jobid={job} {DEATH_SIGNAL}") == "9"
 
 
 def test_a_missing_file_gives_the_defaults(cluster):
@@ -111,3 +102,14 @@ def test_with_a_bad_file_hooks_log_the_line_and_kill_nothing_until_it_is_mended(
         assert (done.code, "gpuleash.conf, line 2" in done.err) == (2, True)
     cluster.configure("")
     assert cluster.next_job_finds_gpus_free()
+
+
+def test_a_change_of_mode_reaches_the_next_step_of_a_running_job(boot):
+    cluster = boot("Mode=audit")
+    job = cluster.allocate()
+    cluster.ok(f"srun --jobid={job} hold first --gpu 1")
+    wait_sweeps(cluster)
+    cluster.configure("Mode=enforce GraceSeconds=1")
+    assert cluster.untouched("first")
+    cluster.ok(f"srun --jobid={job} hold second")
+    cluster.wait_free(0)

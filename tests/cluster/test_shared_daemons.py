@@ -3,22 +3,13 @@
 import pytest
 
 from cluster.scenes import FOR_EVER, act, step, sweep_every_way, wait_sweeps, wait_verdict
+from lab.files import program_text
 from lab.node import GPUS, MINORS, OWN_GPU
 from lab.waiting import until
 
 SECOND_GPU = MINORS[1]
 # `reap`, with a client that calls after the last scan before the signal.
-LATE_CALL = """
-import math, os, sys, time
-from gpuleash import cli
-from gpuleash.kill import loop, signal
-def prepare(sender, due):
-    while due and not os.path.exists("client.pid"):
-        open("call", "w").close()
-        time.sleep(0.05)
-signal.Sender.prepare, loop.STALE_SECONDS = prepare, math.inf
-sys.exit(cli.main(["reap"]))
-"""
+LATE_CALL = program_text(__file__, "late_call.py")
 
 
 @pytest.fixture
@@ -251,7 +242,7 @@ def test_a_client_in_a_job_with_no_gpu_counts_and_the_first_job_is_told_in_the_e
     assert cluster.untouched("server")
     end(cluster, second, "client")
     assert not cluster.alive(cluster.pid("server"))
-    assert "gpuleash: ended 1 process" in cluster.read(f"slurm-{first}.out")
+    assert "1 process that job 1 left behind" in cluster.read(f"slurm-{first}.out")
 
 
 def test_its_own_users_next_job_on_a_shared_servers_gpu_starts_and_is_told(cluster):

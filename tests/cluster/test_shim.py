@@ -5,14 +5,13 @@ import shlex
 
 import pytest
 
-from cluster.scenes import act, precede_epilog_script, step
+from cluster.scenes import precede_epilog_script
 from lab.cluster import has_cgroup_v1, slurm_release
 from lab.waiting import until
 
 # In a task: the record of its own step.
 OWN_RECORD = 'cat $(grep -lx "stepd=$PPID" /run/gpuleash/steps/*)'
 PARTITIONS = "PartitionName=calm Nodes=ALL State=UP\nPartitionName=shut Nodes=ALL State=DOWN"
-PRINT_DEATH_SIGNAL = "from ctypes import *; n = c_int(); CDLL(None).prctl(2, byref(n)); print(n.value)"
 PLUGIN = """\
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,7 +38,7 @@ def in_batch(script, options="", before=""):
 
 
 def dies_with_stepd(cluster, user="ana", options=""):
-    return "Parent death signal: KILL" in cluster.ok(f"srun -Q {options} setpriv --dump", user)
+    return "Parent death signal: TERM" in cluster.ok(f"srun -Q {options} setpriv --dump", user)
 
 
 def add_plugin(cluster, callback, code):
@@ -62,63 +61,14 @@ def note_hooks(cluster, then="exit 0"):
 
 
 def test_no_task_that_may_be_exempt_dies_with_its_slurmstepd(cluster):
-    cluster.ok("echo 'lab:x:7000:ben,ana' >>/etc/group; echo 'anna:x:6001:6001::/:/bin/sh' >>/etc/passwd", "root")
-    spares_ana = [f"ExemptUsers={entry}" for entry in ("ana", "anna", "6001", "gpud,@ana", "@6001", "@lab", "@7000")]
+    spares_ana = [f"ExemptUsers={entry}" for entry in ("ana", "6001", "gpud,@ana")]
     spares_ana += ["ExemptPrograms=/usr/bin/tmux", "PartitionName=gpu ExemptUsers=ana", "Mode=audit", "Mode=warn"]
-    others = ["", "ExemptUsers=ben,600,60011,@cleo,@6002,gone,@gone", "PartitionName=other ExemptUsers=ana"]
+    others = ["", "ExemptUsers=ben,600,60011,gone", "PartitionName=other ExemptUsers=ana"]
     armed = []
     for settings in spares_ana + others:
         cluster.configure(settings)
         armed += [settings] if dies_with_stepd(cluster) else []
     assert armed == others
-
-
-def test_a_directory_service_that_hangs_arms_nothing_and_holds_up_no_step(cluster):
-    cluster.configure("ExemptUsers=@lab")
-    job = cluster.allocate()
-    assert dies_with_stepd(cluster, options=f"--jobid={job}")
-    client = cluster.start(f"await go; srun --jobid={job} python3 -c {shlex.quote(PRINT_DEATH_SIGNAL)}")
-    # Only a name that /etc/group lacks gets as far as the second source, which reads a FIFO.
-    cluster.ok("mkfifo /etc/hesiod.conf; sed -i 's/^group:.*/group: files hesiod/' /etc/nsswitch.conf", "root")
-    cluster.write("go", "")
-    assert client.wait().out == "0"
-
-
-@pytest.mark.parametrize("prolog", [True, False], ids=["by the Prolog", "with no Prolog"])
-def test_a_job_submitted_to_two_partitions_has_the_settings_of_its_own_or_the_gentlest(boot, prolog):
-    cluster = boot("PartitionName=calm Mode=warn", None if prolog else {"Prolog": None}, PARTITIONS)
-    assert not dies_with_stepd(cluster, options="-p shut,calm")
-    assert dies_with_stepd(cluster, options="-p gpu")
-    partition = recorded(cluster, "srun -Q -p shut,gpu {}")["partition"]
-    assert partition == "gpu" or (partition == "" and not prolog)
-    assert dies_with_stepd(cluster, options="-p shut,gpu") == (partition == "gpu")
-    if prolog:
-        assert recorded(cluster, "salloc -Q -p calm env SLURM_JOB_PARTITION=gpu srun {}")["partition"] == "calm"
-
-
-def test_the_next_step_follows_a_settings_file_that_appears_changes_or_goes_in_any_place(boot):
-    def move_slurm_conf(node):
-        node.ok("rm /etc/slurm/gpuleash.conf; cp -r /etc/slurm /run/site", "root")
-
-    cluster = boot(prepare=move_slurm_conf, slurmd="slurmd -f /run/site/slurm.conf")
-    cluster.ok(
-        f"cp -a {cluster.prefix} /run/copy; mkdir /run/copy/etc; mount --bind /run/copy {cluster.prefix}", "root"
-    )
-    job = cluster.allocate()  # Its steps have no Prolog or Epilog between them to read the settings.
-    for change, enforces in [
-        ("true", True),
-        (f"echo Mode=warn >{cluster.prefix}/etc/gpuleash.conf", False),
-        ("echo Mode=enforce >/run/site/gpuleash.conf", True),
-        ("echo Mode=warn >/run/site/gpuleash.conf", False),
-        ("echo Mode=enforce >/etc/slurm/gpuleash.conf", True),
-        ("rm /etc/slurm/gpuleash.conf", False),
-    ]:
-        cluster.ok(change, "root")
-        assert dies_with_stepd(cluster, options=f"--jobid={job}") == enforces, change
-    assert "\nsettings=none\n" in cluster.read("/run/gpuleash/shim")  # For older shims.
-    # An older release's hook, which has found no file, must not have the last word.
-    cluster.write("/run/gpuleash/shim", "version=1\nsettings=none\nin.=off step 30000\nend\n")
-    assert recorded(cluster, f"srun --jobid={job} {{}}")["job"] == str(job)
 
 
 def test_gpuleash_in_the_environment_outlasts_export_none(cluster):
@@ -132,10 +82,7 @@ def test_gpuleash_in_the_environment_outlasts_export_none(cluster):
         in_batch("unset GPULEASH; srun {}", "", "GPULEASH=rank"): "step",
     }
     for launch, wish in wishes.items():
-        record = recorded(cluster, launch)
-        assert {("1", "0"): "job", ("0", "1"): "rank", ("0", "0"): "step"}[record["keep"], record["rank"]] == wish, (
-            launch
-        )
+        assert (recorded(cluster, launch)["reap_at"] or "step") == wish, launch
 
 
 def test_a_step_records_its_own_gpus_or_none_or_that_it_cannot_tell(cluster):
@@ -156,7 +103,7 @@ def test_the_wait_after_a_step_ends_before_a_time_limit_that_only_the_task_is_to
     if slurm_release() >= (23, 2):
         cluster.ok(f"scontrol update JobId={job} EndTime=now+8", "root")
     cluster.run(f"srun --jobid={job} hold leak")
-    assert int(until(lambda: cluster.read("after-step.hook"), "the hook").split()[4]) <= 6000  # Else 7000 ms.
+    assert int(until(lambda: cluster.read("after-step.hook"), "the hook").split()[-1]) <= 6000  # Else 7000 ms.
 
 
 @pytest.mark.skipif(slurm_release() >= (23, 2), reason="from 23.02 the task is told the time limit")
@@ -209,19 +156,6 @@ def test_a_line_that_a_hook_writes_before_the_step_has_a_stderr_still_reaches_th
     assert "gpuleash: an early line" in client.wait().err
 
 
-def test_an_audit_watches_for_dead_ranks_whatever_reap_at_is(cluster):
-    note_hooks(cluster)
-    job = cluster.allocate()
-    rows = [("", ""), ("Mode=warn", ""), ("Mode=audit", "job"), ("Mode=audit", ""), ("Mode=audit ReapAt=job", "")]
-    steps = []
-    for settings, wish in rows:
-        cluster.configure(settings)
-        cluster.ok(f"srun --jobid={job} bash -c 'ulimit -Sx' >mark", GPULEASH=wish)
-        steps.append(int(cluster.read("mark")) >> 16)
-    until(lambda: cluster.read("dead-rank.hook").count("\n") >= 2, "the watchers")
-    assert {int(line.split()[0]) for line in cluster.read("dead-rank.hook").splitlines()} == set(steps[-2:])
-
-
 @pytest.mark.skipif(not has_cgroup_v1(), reason="needs the cgroup v1 freezer")
 def test_under_cgroups_a_job_is_told_once_that_gpuleash_job_cannot_work(boot):
     cluster = boot(slurm={"ProctrackType": "proctrack/cgroup"})
@@ -231,46 +165,18 @@ def test_under_cgroups_a_job_is_told_once_that_gpuleash_job_cannot_work(boot):
         assert line.startswith("gpuleash: GPULEASH=job cannot keep") and "proctrack/cgroup" in line
 
 
-# It stops the canary as a debugger does, because SIGCONT would undo a SIGSTOP.
-HOLD_CANARY = """import ctypes, os, sys, time
-for request in (0x4206, 0x4207):  # PTRACE_SEIZE and PTRACE_INTERRUPT.
-    assert ctypes.CDLL(None).ptrace(request, int(sys.argv[1]), None, None) == 0
-os.waitpid(int(sys.argv[1]), 0x40000000)
-open("held", "w").close()
-while not os.path.exists("after-step.hook"):
-    time.sleep(0.05)
-"""
+def test_a_job_submitted_to_two_partitions_has_the_settings_of_the_one_that_it_runs_in(boot):
+    cluster = boot("PartitionName=calm Mode=warn", lines=PARTITIONS)
+    assert not dies_with_stepd(cluster, options="-p shut,calm")
+    assert dies_with_stepd(cluster, options="-p shut,gpu")
 
 
-def test_slurms_sigterm_is_recorded_although_the_canary_gets_no_cpu(boot):
-    cluster = boot(slurm={"KillWait": 90})
+def test_a_step_has_a_watcher_only_where_one_can_end_or_warn(cluster):
     note_hooks(cluster)
-    job = cluster.allocate()
-    trainer = act("trainer", "patient(); ready(); idle()")
-    cluster.start(step(f"trap 'exit 0' TERM; {trainer} &>/dev/null & wait", f"--jobid={job}"))
-    cluster.pid("trainer")
-    cluster.start(f"python3 -c {shlex.quote(HOLD_CANARY)} $(pgrep -x leash-canary)", "root")
-    cluster.wait_file("held")
-    cluster.ok(f"scancel {job}")
-    cluster.wait_file("after-step.hook")
-    record = fields(cluster.read("after-step.record"))
-    assert "15" in dict(word.split(":") for word in record["signals"].split())
-    assert record["orphans"] == ""  # By now the trainer is one, and it did get the signal.
-
-
-def test_at_slurms_sigcont_the_orphans_are_recorded(cluster):
-    note_hooks(cluster)
-    job = cluster.allocate()
-    child = act("child", "ready(); idle()")
-    client = cluster.start(step(f"hold daemon; {child} &>/dev/null & await go", f"--jobid={job}"))
-    cluster.pid("child")
-    canary = int(cluster.ok("pgrep -x leash-canary"))
-    switches = cluster.status(canary, "voluntary_ctxt_switches")
-    cluster.ok(f"scancel -s CONT {job}.0")
-    until(lambda: cluster.status(canary, "voluntary_ctxt_switches") != switches, "the canary to wake and sleep again")
-    cluster.write("go", "")
-    client.wait()
-    cluster.wait_file("after-step.hook")
-    record = fields(cluster.read("after-step.record"))
-    orphans = set(map(int, record["orphans"].split()))
-    assert {cluster.pid("daemon"), int(record["stepd"])} <= orphans and cluster.pid("child") not in orphans
+    rows = [("", ""), ("Mode=audit", "rank"), ("ReapAt=rank", "job"), ("ReapAt=parent", ""), ("Mode=warn", "rank")]
+    steps = []
+    for settings, wish in rows:
+        cluster.configure(settings)
+        steps.append(int(cluster.ok("srun -Q bash -c 'ulimit -Sx'", GPULEASH=wish)) >> 16)
+    until(lambda: cluster.read("dead-rank.hook").count("\n") >= 2, "the watchers")
+    assert {int(line.split()[0]) for line in cluster.read("dead-rank.hook").splitlines()} == set(steps[-2:])

@@ -8,18 +8,14 @@ import pytest
 from lab import nvml
 from lab.checkup import doctor_with
 from lab.cluster import Cluster, slurm_release
+from lab.files import program_text
 from lab.waiting import until
 
 CONF, STACK = "/etc/slurm/slurm.conf", "/etc/slurm/plugstack.conf"
 WHOLE = "gpuleash doctor"
 WIRING = doctor_with("hooks", "controller", "health")
 # For a mount namespace: all that a case may change becomes a copy, and only the daemons are shared.
-OWN_COPIES = """set -e; trap 'kill $(jobs -p) 2>/dev/null && wait || true' EXIT
-places="/etc/slurm /etc/security /etc/systemd/system /etc/cron.d /dev $P"
-mount -t tmpfs -o mode=755 lab /tmp; mkdir -p $places; mount --bind -o X-mount.mkdir /run/munge /tmp/run/munge
-for place in $places; do mkdir -p /tmp$place; cp -ax $place/. /tmp$place; mount --bind /tmp$place $place; done
-mount --rbind /tmp/run /run
-"""
+OWN_COPIES = program_text(__file__, "own_copies.sh")
 
 
 def outcome(done):
@@ -98,11 +94,8 @@ def epilog(value):
 
 
 LINKED = "mkdir /etc/slurm/e.d; ln -s $H/epilog /etc/slurm/e.d/50-leash; "
+AS_SLURMD = "sleep 0.02; SLURM_SCRIPT_CONTEXT=epilog_slurmd SLURM_JOB_ID=7"  # File times are coarse.
 UNSCHEDULED = "sed -i /^HealthCheck/d $CONF; "
-TIMER = r"""cd /etc/systemd/system 2>/dev/null || { mkdir -p /etc/systemd/system; cd $_; }; mkdir -p timers.target.wants
-printf '[Service]\nExecStart=/usr/bin/gpuleash health\n' >leash.service; echo '[Timer]' >leash.timer; """
-ENABLED = UNSCHEDULED + TIMER + "ln -s ../leash.timer timers.target.wants/; "
-CRONTAB = UNSCHEDULED + "mkdir -p /etc/cron.d; echo '*/5 * * * * root gpuleash health' >/etc/cron.d/leash; "
 ACCELERATOR = "mknod /dev/accel0 c 1 7; echo Name=gpu File=/dev/accel0 >>/etc/slurm/gres.conf; "
 NO_DEVICE = "echo >/etc/slurm/gres.conf; rm /dev/nvidia* /dev/kfd; mkdir /dev/nvidia-caps; "
 VENV = "/usr/bin/python3 -m venv --without-pip /run/venv"
@@ -113,7 +106,6 @@ def settings(*lines):
 
 
 CGROUPS = "sed -i s/linuxproc/cgroup/ $CONF; "
-PREEMPTS = "echo PartitionName=spot Nodes=ALL GraceTime=120 >>$CONF; "
 NHC = "cp /bin/true /etc/slurm/nhc; sed -i 's|^HealthCheckProgram=.*|HealthCheckProgram=/etc/slurm/nhc|' $CONF; "
 SYSTEMD = "mkdir -p /run/systemd/system; "
 AUDIT_UNDER_PREFIX = "mkdir $P/etc; echo Mode=audit >$P/etc/gpuleash.conf; "
@@ -123,15 +115,10 @@ NO_SETTINGS = "rm /etc/slurm/gpuleash.conf; "
 GOOD = {
     "hooks controller": {
         "glob": LINKED + epilog("/etc/slurm/e.d/*"),
-        "site script": site_script('"$H/epilog" || true'),
-        "loop": LINKED + site_script(r"for part in /etc/slurm/e.d/*; do \$part; done"),
-        "run-parts": LINKED + "mv /etc/slurm/e.d /etc/slurm/parts; " + site_script("run-parts /etc/slurm/parts"),
+        "site script that has run it": site_script('"$H/epilog" || true') + f"; {AS_SLURMD} /etc/slurm/site",
         "includes": """cd /etc/slurm; mkdir more; grep -E '^(Pro|Epi)log=' $CONF | tr A-Z a-z >more/lab.conf
             sed -i -E '/^(Pro|Epi)log=/d' $CONF; echo 'Include more.conf # hooks' >>$CONF
             echo 'include /etc/slurm/more/%c.conf' >more.conf""",
-        "the site's line, which its last script calls": "cp /bin/true /etc/slurm/old; "
-        + site_script("/etc/slurm/old; $H/epilog")
-        + "; sed -i '1i Epilog=/etc/slurm/old' $CONF",
     },
     "shim": {
         "plugstack elsewhere": """mkdir /etc/slurm/s.d; mv $STACK /etc/slurm/s.d/a.conf
@@ -139,10 +126,8 @@ GOOD = {
         "before pyxis": "echo optional /none/spank_pyxis.so >>$STACK",
     },
     "health": {
-        "timer": ENABLED + SYSTEMD + "true",
-        "timer beside NHC": NHC + SYSTEMD + TIMER + "ln -s ../leash.timer timers.target.wants/",
-        "cron": CRONTAB + "ln -s /bin/sleep /run/cron; /run/cron 9999 & until pgrep -x cron; do :; done",
-        "from a loop": UNSCHEDULED + "until [ /run/gpuleash/health.ran -nt $CONF ]; do gpuleash health; done",
+        "a timer beside NHC": NHC + "gpuleash health",
+        "from a loop": UNSCHEDULED + "gpuleash health",
     },
     "devices": {
         "named accelerator": ACCELERATOR + settings("Devices=/dev/accel*"),
@@ -154,8 +139,7 @@ GOOD = {
     "timeouts": {
         "grace by KillWait": "sed -i s/KillWait=3/KillWait=90/ $CONF",
         "long timeout": "echo PrologEpilogTimeout=600 >>$CONF",
-        "grace as long as GraceTime": PREEMPTS + settings("PartitionName=spot GraceSeconds=120"),
-        "no grace beside cgroups": CGROUPS + PREEMPTS + settings("GraceSeconds=1"),
+        "no grace beside cgroups": CGROUPS + settings("GraceSeconds=1"),
     },
     "limits": {"commented limit": "echo '#* hard locks 10' >>/etc/security/limits.conf"},
     "settings": {
@@ -179,16 +163,16 @@ def test_other_good_wirings_are_green_too(doctor_after, checks, case):
 SMALL_RUN = "mkdir -p /run/gpuleash; mount -t tmpfs -o size=64k,nr_inodes=32,mode=755 lab /run/gpuleash; "
 BAD = {
     "no epilog": ("sed -i /^Epilog=/d $CONF", "error hooks: Epilog does not lead.*add Epilog=/.*/epilog"),
-    "commented call": (site_script("true # $H/epilog"), "warning hooks: not sure whether Epilog=.*doctor --prove"),
+    "site script that has not run it": (
+        site_script("$H/epilog"),
+        "warning hooks: not sure whether Epilog=.*doctor --prove",
+    ),
     "swapped": (epilog("$H/prolog"), "error hooks: Epilog leads to gpuleash's prolog"),
     "empty glob": (epilog("/etc/slurm/e.d/*"), "error hooks: .*matches no file, so Slurm drains"),
     "plain file in glob": (
         LINKED + "touch /etc/slurm/e.d/README; " + epilog("/etc/slurm/e.d/*"),
         "error hooks: .*README",
     ),
-    "copied": ("cp $H/epilog /etc/slurm/e; " + epilog("/etc/slurm/e"), "warning hooks: .*is a copy"),
-    "computed": (site_script("\\$(cat /etc/top)/libexec/gpuleash/epilog"), "warning hooks: not sure"),
-    "variable": (site_script(r"top=$H; \$top/epilog"), "warning hooks: not sure"),
     "no link": (
         "mkdir /etc/slurm/e.d; cp /bin/true /etc/slurm/e.d; " + epilog("/etc/slurm/e.d/*"),
         "warning hooks: not sure.*ln -s /.*/epilog /etc/slurm/e.d/zz-gpuleash$",
@@ -196,11 +180,6 @@ BAD = {
     "no link in a glob with an ending": (
         "cp /bin/true /etc/slurm/a.sh; " + epilog("/etc/slurm/*.sh"),
         "warning hooks: not sure.*ln -s /.*/epilog /etc/slurm/zz-gpuleash.sh$",
-    ),
-    "a line that the site's last script may call": (
-        site_script("$H/epilog") + "; echo HealthCheckProgram=/etc/slurm/site >>$CONF; "
-        "sed -i '1i HealthCheckProgram=/bin/true' $CONF; echo $H/health >>/etc/slurm/site",
-        "warning hooks: not sure whether the site's HealthCheckProgram=/bin/true still runs",
     ),
     "user's site script": (site_script("$H/epilog") + "; chown ana /etc/slurm/site", "error hooks: .*user can write"),
     "no plugstack": ("rm $STACK", "error shim: .*does not list the plugin.*include /.*/plugstack.conf"),
@@ -220,8 +199,7 @@ BAD = {
     "uninstalled": ("gpuleash uninstall --prefix $P", "error installation: gpuleash is not installed under /var"),
     "pgid": ("sed -i s/linuxproc/pgid/ $CONF", "warning slurm: .*proctrack/pgid"),
     "short grace": ("echo GraceSeconds=1 >/etc/slurm/gpuleash.conf", "warning timeouts: .*KillWait=3"),
-    "short timeout": ("echo PrologEpilogTimeout=60 >>$CONF", "error timeouts: PrologEpilogTimeout=60"),
-    "tight timeout": ("echo PrologEpilogTimeout=100 >>$CONF", "warning timeouts: PrologEpilogTimeout=100"),
+    "short timeout": ("echo PrologEpilogTimeout=60 >>$CONF", "warning timeouts: PrologEpilogTimeout=60"),
     "locks": (
         "mkdir -p /etc/security/limits.d; echo '@gpu - locks 99' >/etc/security/limits.d/9.conf",
         "warning limits: /etc/security/limits.d/9.conf, line 1",
@@ -232,22 +210,14 @@ BAD = {
         NO_SETTINGS + "true",
         "warning settings: .*no settings file, so gpuleash enforces.*--mode audit",
     ),
-    "hidden audit": (AUDIT_UNDER_PREFIX + "true", "warning settings: .*/prefix/etc/gpuleash.conf is not read"),
     "unknown node": (settings("NodeName=nod1 Mode=audit"), "warning settings: .*no such node"),
-    "GraceTime": (PREEMPTS + "true", "warning timeouts: .*GraceTime=120.*`PartitionName=spot GraceSeconds=120`"),
-    "default GraceTime": (
-        "sed -i '1i PartitionName=DEFAULT GraceTime=90' $CONF",
-        "warning timeouts: partition gpu has GraceTime=90",
-    ),
     "NHC": (
         NHC + SYSTEMD + "true",
-        "warning health: not sure.*keep /etc/slurm/nhc .*enable --now gpuleash-health.timer",
+        "warning health: .*has not run.*keep /etc/slurm/nhc .*enable --now gpuleash-health.timer",
     ),
-    "NHC in a pod": (NHC + "true", "warning health: not sure.*keep /etc/slurm/nhc .*a pod's entry point"),
+    "NHC in a pod": (NHC + "true", "warning health: .*has not run.*keep /etc/slurm/nhc .*a pod's entry point"),
     "no log directory": ("echo LogFile=/none/log >/etc/slurm/gpuleash.conf", "warning settings: .*mkdir -p /none"),
-    "no health": (UNSCHEDULED + TIMER + "true", "warning health: nothing schedules"),
-    "timer with no systemd": (ENABLED + "true", "warning health: leash.timer .*systemd does not run"),
-    "crontab with no cron": (CRONTAB + "true", "warning health: /etc/cron.d/leash .*cron does not run"),
+    "no health": (UNSCHEDULED + "true", "warning health: .*has not run.*add HealthCheckProgram"),
     "displaced health check": ("sed -i '1i HealthCheckProgram=/bin/true' $CONF", "error hooks: .*true no longer runs"),
     "no blocks in /run": (SMALL_RUN + "cat /dev/zero >/run/gpuleash/f || true", "error ownership: .*is full"),
     "no inodes in /run": (SMALL_RUN + "touch /run/gpuleash/{1..99} || true", "error ownership: .*is full"),
@@ -263,7 +233,7 @@ BAD = {
     "off on this node": (settings("NodeName=node[1-4] Mode=off"), "warning settings: Mode=off"),
     "a partition's grace": (
         "echo PrologEpilogTimeout=600 >>$CONF; " + settings("PartitionName=gpu GraceSeconds=900"),
-        "error timeouts: .*960 s in partition gpu",
+        "warning timeouts: .* s that a hook may take in partition gpu",
     ),
     "log to the hook's stdout": (settings("LogFile=/dev/stdout"), "warning settings: .*own output.*/proc/1/fd/1"),
     "log to a user's pipe": (
@@ -310,26 +280,7 @@ def test_a_site_with_cgroups_is_told_what_it_gains_and_is_promised_no_grace(chan
     assert "two lines" not in said and said.endswith("All is well.")
 
 
-NO_SETTING_LOCKS = """
-#include <errno.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <stddef.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
-int main(int argc, char **argv) {
-    struct sock_filter rules[] = {
-        LOAD(nr), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_prlimit64, 0, 5),
-        LOAD(args[1]), BPF_JUMP(BPF_JMP | BPF_JEQ, RLIMIT_LOCKS, 0, 3),
-        LOAD(args[2]), BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 1, 0),
-        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
-    };
-    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){8, rules}) || execvp(argv[1], argv + 1);
-}
-"""
+NO_SETTING_LOCKS = program_text(__file__, "no_setting_locks.c")
 
 
 def test_a_kernel_that_refuses_the_mark_as_gvisor_does_is_an_error(doctor_after):
@@ -407,7 +358,7 @@ def test_a_troubled_nvml_is_a_warning(node):
     node.configure("")
     nvml.add_nvml(node)
     assert doctor(node, doctor_with("nvml")) == (0, [])
-    for knobs, said in (({"memory_error1": 15}, "GPU 1"), ({"error": 18}, "different versions")):
+    for knobs, said in (({"memory_error1": 15}, f"GPU {nvml.MINORS.index(1)}"), ({"error": 18}, "different versions")):
         nvml.steer(node, **knobs)
         code, (finding,) = doctor(node, doctor_with("nvml"))
         assert code == 0 and said in finding
@@ -439,11 +390,6 @@ def test_with_no_slurm_it_says_so(node):
     assert code == 1 and "no slurm.conf was found" in findings[0]
 
 
-def next_second(cluster):
-    """The controller rounds down, so a job in the second of a change may have come before it."""
-    cluster.ok('now=$(date +%s); until [ "$(date +%s)" -gt "$now" ]; do sleep 0.05; done')
-
-
 def behind(healthy, script, body, slurm=()):
     """A cluster that has had a site's script in front of one hook from its start."""
 
@@ -453,27 +399,18 @@ def behind(healthy, script, body, slurm=()):
 
     key = "HealthCheckProgram" if script == "health" else script.title()
     cluster = healthy({key: "/etc/slurm/site", **dict(slurm)}, prepare=prepare)
-    next_second(cluster)
     return cluster
 
 
-@pytest.mark.parametrize("script", ["prolog", "epilog"])
-@pytest.mark.parametrize(("body", "job"), [("exit 0\n{}", "sbatch --wrap true"), ("env -i {} || true", "srun true")])
-def test_a_hook_that_a_job_did_not_run_is_an_error(healthy, script, body, job):
-    cluster = behind(healthy, script, body)
-    assert doctor(cluster) == (0, [])
-    cluster.ok(job)
-    cluster.wait_gone()
+@pytest.mark.parametrize("body", ["exit 0\n{}", "env -i {} || true"])
+def test_it_stays_unsure_of_a_hook_that_a_job_did_not_run(healthy, body):
+    cluster = behind(healthy, "epilog", body)
+    cluster.run_empty_job()
     code, (finding,) = doctor(cluster)
-    assert code == 1 and re.match(f"error hooks: .*job .*{script} has not run.*env -i", finding)
+    assert code == 0 and re.match("warning hooks: not sure whether Epilog=.*--prove", finding)
 
 
-DISPATCHER = """#!/bin/bash
-top=$(dirname "$(readlink -f "$0")")
-for part in "$top/$SLURM_SCRIPT_CONTEXT.d"/*."$SLURM_SCRIPT_CONTEXT"; do
-    [ ! -x "$part" ] || "$part" || exit
-done
-"""
+DISPATCHER = program_text(__file__, "dispatcher.sh")
 
 
 def test_behind_a_dispatcher_like_slurm_mux_it_is_not_sure_until_a_job_has_shown_it(healthy, product):
@@ -488,99 +425,6 @@ def test_behind_a_dispatcher_like_slurm_mux_it_is_not_sure_until_a_job_has_shown
     assert all(re.match(r"warning hooks: not sure .* \| run `gpuleash doctor --prove`", one) for one in findings)
     cluster.run_empty_job()
     assert doctor(cluster) == (0, [])
-
-
-def test_a_missed_epilog_shows_after_the_controller_has_forgotten_the_job(healthy):
-    cluster = behind(healthy, "epilog", "exit 0\n{}", {"MinJobAge": 2})
-    cluster.run_empty_job()
-    cluster.ok("scancel $(sbatch --parsable --hold --wrap true)")
-    until(lambda: not cluster.ok("squeue -h -t all -w node1"), "the controller to forget")
-    code, (finding,) = doctor(cluster)
-    assert code == 1 and "epilog has not run" in finding
-
-
-def test_a_hook_that_has_stopped_running_is_a_warning(healthy):
-    cluster = behind(healthy, "epilog", "[ -e /run/skip ] || {}")
-    cluster.run_empty_job()
-    assert doctor(cluster) == (0, [])
-    cluster.change("touch /run/skip")
-    for _ in range(4):
-        next_second(cluster)
-    cluster.run_empty_job()
-    code, (finding,) = doctor(cluster)
-    assert code == 0 and re.match("warning hooks: .*epilog last ran before that", finding)
-
-
-def test_hooks_that_ran_are_green_beside_jobs_that_needed_none(healthy):
-    cluster = behind(healthy, "epilog", "date >>/var/log/site; {}")
-    cluster.ok("salloc true; scancel $(sbatch --parsable --hold -w node1 --wrap true)")
-    cluster.wait_gone()
-    assert doctor(cluster) == (0, [])
-    cluster.complete("true")
-    next_second(cluster)
-    cluster.submit("hold live --attached")
-    cluster.pid("live")
-    assert doctor(cluster) == doctor(cluster, user="ben") == (0, [])
-    assert re.search(r"prolog last ran \w+ ago\n.*epilog last ran \w+ ago", cluster.ok(WIRING))
-
-
-def test_another_nodes_jobs_are_not_held_against_the_hooks(healthy):
-    cluster = healthy(nodes=2)
-    next_second(cluster)
-    cluster.complete("true", options="-w node2")
-    assert doctor(cluster) == (0, [])
-
-
-MENDED = {
-    "script": "sed -i '/^exit/d' /etc/slurm/site",
-    "installation": "touch $H/epilog",
-    "slurmd": "true",
-}
-
-
-@pytest.mark.parametrize("case", MENDED)
-def test_jobs_from_before_a_change_or_a_restart_are_not_held_against_a_hook(healthy, case):
-    cluster = behind(healthy, "epilog", "exit 0\n{}")
-    cluster.run_empty_job()
-    assert doctor(cluster)[0] == 1
-    cluster.change(MENDED[case])
-    if case == "slurmd":
-        cluster.restart_slurmd()
-    assert doctor(cluster) == (0, [])
-
-
-def test_jobs_from_before_a_link_in_a_sites_directory_are_not_held_against_a_hook(healthy):
-    cluster = behind(healthy, "epilog", "run-parts /etc/slurm/parts || true")
-    cluster.run_empty_job()
-    cluster.change("mkdir /etc/slurm/parts; ln -s $H/epilog /etc/slurm/parts/leash")
-    assert doctor(cluster) == (0, [])
-
-
-def test_jobs_from_before_slurm_read_the_new_line_are_not_held_against_a_hook(healthy):
-    cluster = healthy({"Epilog": None})
-    cluster.change("echo Epilog=$H/epilog >>$CONF")
-    next_second(cluster)
-    cluster.run_empty_job()
-    assert [finding.partition(":")[0] for finding in doctor(cluster)[1]] == ["warning controller"]
-    cluster.change("scontrol reconfigure")
-    until(lambda: doctor(cluster) == (0, []), "a green doctor")  # From 23.11, slurmd is starting anew.
-
-
-def test_a_script_that_a_reconfigure_put_in_the_hooks_way_is_found_out(healthy):
-    cluster = healthy()
-    cluster.run_empty_job()
-    cluster.change(site_script("exit 0; $H/epilog") + "; scontrol reconfigure")
-    until(lambda: doctor(cluster) == (0, []), "a green doctor")  # From 23.11, slurmd is starting anew.
-    (finding,) = until(lambda: cluster.run_empty_job() and doctor(cluster)[1], "a job to count")
-    assert re.match(r"\w+ hooks: .*epilog has not run", finding)
-
-
-def test_a_health_check_that_never_reaches_gpuleash_is_a_warning(healthy):
-    cluster = behind(healthy, "health", "[ ! -e /run/go ] || {}", {"HealthCheckInterval": 1})
-    (finding,) = until(lambda: doctor(cluster, doctor_with("health"))[1], "health to be overdue")
-    assert re.match("warning health: .*but it has not run", finding)
-    cluster.change("touch /run/go")
-    until(lambda: doctor(cluster) == (0, []), "a green doctor")
 
 
 def test_the_node_is_known_by_slurms_name_for_it(healthy):

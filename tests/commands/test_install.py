@@ -132,7 +132,7 @@ def test_with_no_settings_file_it_says_first_that_it_will_enforce_and_how_to_aud
 def test_an_audit_needs_nothing_in_etc_slurm_and_outlasts_an_install_and_an_uninstall(installed, quick):
     """A pod mounts its own /etc/slurm."""
     done = installed.run(f"{quick} --mode audit", "root")
-    assert done.code == 0 and "--mode has no effect, because /etc/slurm/gpuleash.conf is read" in done.err
+    assert done.code == 0 and done.out.startswith("Mode is audit")
     stamp = installed.ok("stat -c '%i %z' /run/p/etc/gpuleash.conf")
     assert installed.ok(f"rm /etc/slurm/gpuleash.conf; {quick}", "root").startswith("Mode is audit")
     installed.complete("srun hold left")
@@ -245,20 +245,20 @@ def test_a_script_that_a_site_script_or_a_link_leads_to_stays(boot, copied):
     cluster.wait_state("idle")
 
 
-@pytest.mark.parametrize(("parts", "has_run"), [("e.d", False), ("../../run/parts", True)])
-def test_a_script_that_a_dispatcher_finds_as_it_runs_stays(boot, copied, parts, has_run):
+def test_a_script_that_a_sites_own_may_call_stays_until_it_is_no_longer_run(boot, copied):
+    parts = "e.d"
+
     def prepare(node):
         node.ok(f"{copied}; cd /etc/slurm; mkdir {parts}; ln -s /run/p/libexec/gpuleash/epilog {parts}/50", "root")
         node.write("/etc/slurm/site", f'#!/bin/sh -e\nfor part in $(dirname $0)/{parts}/*; do "$part"; done\n', 0o755)
 
     cluster = boot(prefix="/run/p", prepare=prepare, slurm={"Prolog": None, "Epilog": "/etc/slurm/site"})
-    if has_run:
-        cluster.run_empty_job()
     cluster.ok(UNINSTALL, "root")
     assert cluster.ok("ls /run/p/libexec/gpuleash") == "epilog"
     cluster.run_empty_job()
     cluster.wait_state("idle")
-    cluster.ok(f"rm /etc/slurm/{parts}/50; {UNINSTALL}", "root")
+    assert "uninstall again" in cluster.ok(UNINSTALL, "root")
+    cluster.ok(f"rm /etc/slurm/{parts}/50; echo exit >/etc/slurm/site; {UNINSTALL}", "root")
     assert cluster.ok(FILES) == ""
 
 

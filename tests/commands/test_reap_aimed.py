@@ -5,10 +5,12 @@ import json
 import pytest
 
 from cluster.scenes import act, wait_sweeps
+from lab.node import MINORS
+from lab.nvml import steer
 
 REAP = "gpuleash reap --orphans"
 CRASHED = "hold rank --attached --gpu 0 --workers 3 & await rank.pid; kill -KILL $!; wait"
-NOHUP = "hold nohup --gpu 1 --workers 2"
+NOHUP = "nohup hold nohup --gpu 1 --workers 2"
 CONTAINER = "unshare --pid --fork --kill-child --mount-proc"
 AS_ANA = "setpriv --reuid ana --regid ana --clear-groups"
 
@@ -37,9 +39,9 @@ def test_the_line_that_status_gives_frees_that_gpu_and_no_other(two_runs, user):
 
 
 def test_of_a_holder_that_it_leaves_it_says_why_and_what_would_end_it(two_runs):
-    said = two_runs.ok(f"{REAP} --gpu 0")
-    assert "no job is known to have started it" in said
-    command = said.rpartition(": ")[2]
+    done = two_runs.run(f"{REAP} --gpu {MINORS.index(1)}")
+    assert done.code == 1 and "it ignores SIGHUP" in done.out and "job" not in done.out
+    command = done.out.rpartition(": ")[2]
     assert command == f"{REAP} --pid {two_runs.pid('nohup')}"
     two_runs.ok(command)
     assert not two_runs.pinned(1)
@@ -72,7 +74,8 @@ def test_bad_aim_is_refused_with_its_cause_and_ends_nothing(two_runs):
 
 def test_under_audit_it_takes_force(two_runs):
     two_runs.configure("Mode=audit")
-    assert "--force" in two_runs.ok(f"{REAP} --gpu 0") and two_runs.pinned(0)
+    done = two_runs.run(f"{REAP} --gpu 0")
+    assert done.code == 1 and "--force" in done.out and two_runs.pinned(0)
     two_runs.ok(f"{REAP} --gpu 0 --force")
     assert not two_runs.pinned(0)
 
@@ -108,17 +111,6 @@ def test_in_a_container_a_child_of_pid_1_is_no_orphan_and_a_dead_ranks_fork_is(n
     assert not node.pinned(0) and node.pinned(1) and not node.signals("live")
 
 
-@pytest.mark.parametrize(("answer", "stays"), [("", True), ("y", False)])
-def test_on_a_terminal_it_asks_before_it_ends_an_orphan_that_is_working(node, terminal, answer, stays):
-    node.configure("GraceSeconds=1")
-    node.ok(f"{act('trainer', 'detach(); gpu(1); ready(); write()')}; {CRASHED}")
-    terminal.type(f"{REAP}; echo done-$?\n")
-    assert f"Pid {node.pid('trainer')} is working, on GPU 1" in terminal.expect("End it? [y/N]")
-    terminal.type(f"{answer}\n")
-    terminal.expect("done-0")
-    assert (node.pinned(0), node.pinned(1)) == (False, stays)
-
-
 def test_under_audit_an_aimed_force_ends_no_other_leftover(boot):
     cluster = boot("Mode=audit GraceSeconds=1")
     cluster.complete("hold first --respawned; hold second --gpu 1; hold third --gpu 2; hold helper --gpu none")
@@ -126,3 +118,49 @@ def test_under_audit_an_aimed_force_ends_no_other_leftover(boot):
     cluster.ok(f"{REAP} --force --gpu 0; {REAP} --force --pid {cluster.pid('second')}", "root")
     assert not (cluster.pinned(0) or cluster.pinned(1))
     assert cluster.untouched("third") and cluster.untouched("helper")
+
+
+def test_on_a_terminal_it_asks_nothing_and_leaves_what_works_until_it_is_told_yes(node, terminal):
+    node.ok(f"{act('trainer', 'detach(); gpu(); ready(); write()')}; {CRASHED}")
+    terminal.type(f"{REAP} --gpu 0; echo done-$?\n")
+    assert "it is working" in terminal.expect("done-1")
+    assert node.untouched("trainer") and node.run("pgrep pt_data_worker").code == 1
+    node.ok(f"{REAP} --gpu 0 --yes")
+    assert not node.pinned(0)
+
+
+def test_gpus_count_as_in_nvidia_smi_and_only_those_that_the_caller_can_see(node):
+    node.ok(f"hold second --gpu {MINORS[1]}; hold third --gpu {MINORS[2]}; hold other --gpu 1")
+    done = node.run(f"{REAP} --gpu 0", CUDA_VISIBLE_DEVICES="1,2")
+    assert done.code == 2 and "your GPUs are: 1, 2" in done.err
+    assert "GPU 1)" in node.ok(f"{REAP} --gpu 1") and node.untouched("third")
+    node.ok(REAP, CUDA_VISIBLE_DEVICES="2")
+    assert not (node.pinned(MINORS[1]) or node.pinned(MINORS[2])) and node.untouched("other")
+
+
+def test_where_nvml_gives_host_pids_a_run_that_may_be_on_another_gpu_has_to_be_named(node):
+    steer(node, host_pids=1)
+    node.ok("hold theirs", "ben")
+    node.ok("hold live --gpu 1")
+    done = node.run(f"{REAP} --gpu 0")
+    assert done.code == 1 and f"--pid {node.pid('live')}" in done.out and node.untouched("live")
+
+
+RUNS = {
+    "a launcher": "sh -c 'while :; do hold rank --attached; done' &>/dev/null & await rank.pid",
+    "a pool": act("pool", "gpu(); [os.fork() or (os.setsid(), idle()) for _ in range(3)]") + " &>/dev/null",
+}
+
+
+@pytest.mark.parametrize("user", ["ana", "root"])
+@pytest.mark.parametrize("run", RUNS)
+def test_one_line_of_status_frees_the_gpu_for_good(node, run, user):
+    node.ok(RUNS[run], user)
+    node.ok(holders(node, user)[0][0]["reap"], user)
+    assert not node.pinned(0) and node.run("pgrep -f '[h]old rank'").code == 1
+
+
+def test_what_runs_in_tmux_is_no_orphan(node):
+    node.ok("tmux new -d hold pane --attached; await pane.pid")
+    node.ok(f"{REAP} --gpu 0 --yes")
+    assert node.untouched("pane") and holders(node)[0][0]["reap"] is None

@@ -57,12 +57,11 @@ def test_it_reaches_all_of_its_job(cluster, before, command):
     assert code == 0 and not cluster.pinned(), said
 
 
-def test_it_has_the_usual_patience(boot):
+def test_it_leaves_one_that_works_and_gives_an_idle_one_time_to_save(boot):
     cluster = boot("GraceSeconds=20")
-    _, code, said = in_job(cluster, "hold writer --writes 4; hold saver --saves 2")
-    assert code == 0 and not cluster.pinned(), said
-    assert cluster.exists("writer.written") and not cluster.signals("writer")
-    assert cluster.exists("saver.saved")
+    _, code, said = in_job(cluster, "hold writer --works 900; hold saver --saves 2")
+    assert code == 0 and f"--pid {cluster.pid('writer')}" in said, said
+    assert cluster.untouched("writer") and cluster.exists("saver.saved")
 
 
 @pytest.mark.parametrize("command", [f"{REAP} --dry-run", "gpuleash reap"])
@@ -116,3 +115,27 @@ def test_as_root_it_leaves_the_nodes_own_daemons(cluster):
     cluster.ok("hold persistenced --gpu 0,1,nvidiactl", "root")
     cluster.run(REAP, "root")
     assert cluster.untouched("persistenced")
+
+
+def test_in_a_job_with_no_plugin_it_takes_an_engine_that_erased_its_job_id(boot):
+    cluster = boot("GraceSeconds=1", leash=False)
+    cluster.ok("hold login --gpu 1")
+    _, code, said = in_job(cluster, "hold engine --bare --exec /bin/sleep 900")
+    assert code == 0 and not cluster.pinned(0), said
+    assert cluster.untouched("login")
+
+
+def test_a_plain_reap_takes_the_earlier_run_of_a_requeued_job_with_no_plugin(boot):
+    cluster = boot("GraceSeconds=1", leash=False)
+    first_run = '[ -n "$SLURM_RESTART_COUNT" ] || { hold earlier; scontrol requeue $SLURM_JOB_ID; sleep 900; }'
+    _, code, said = in_job(cluster, f"{first_run}; hold own --gpu 1", "gpuleash reap")
+    assert code == 0 and not cluster.pinned(0), said
+    assert cluster.untouched("own")
+
+
+def test_from_python_it_returns_what_it_ended_and_prints_nothing(node):
+    node.ok("hold engine; nohup hold wanted --gpu 1")
+    call = "from gpuleash import leash; print([(each['pid'], each['gpus']) for each in leash.reap({})])"
+    assert node.ok(f'python -c "{call.format("")}" 2>&1') == "[]"
+    assert node.ok(f'python -c "{call.format("orphans=True")}" 2>&1') == f"[({node.pid('engine')}, [0])]"
+    assert node.untouched("wanted")

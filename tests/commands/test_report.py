@@ -4,6 +4,7 @@ import itertools
 import json
 import lzma
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 
@@ -483,3 +484,22 @@ def test_a_log_that_is_a_pipe_is_not_read(node):
     node.configure("LogFile=/run/pipe")
     done = node.run("mkfifo /run/pipe; gpuleash report", "root")
     assert (done.code, done.out) == (1, "") and "| gpuleash report -" in done.err
+
+
+@pytest.mark.parametrize("release", ["51dd028", "0275bce", "a28d094"])
+def test_a_log_of_an_earlier_release_reads_as_the_last_release_read_it(over, release):
+    """Each log is of real jobs under that commit. Beside it is a28d094's `report --json` of it."""
+    stored = Path(__file__).with_name("stored")
+    expected = json.loads((stored / f"{release}.report.json").read_text())
+    found = over((stored / f"{release}.jsonl").read_bytes())
+    assert expected["total"]["leaks"] == 3 and {key: found[key] for key in expected} == expected
+
+
+def test_processes_that_are_logged_again_count_once(over):
+    first, again = timed("12:00", 1, members=[[7, 1], [8, 1]]), timed("12:01", 1, members=[[8, 1], [9, 1]])
+    total = over(first + again)["total"]
+    assert (total["leaks"], total["ended"], total["reclaimed_mib"]) == (1, 3, 100)
+
+
+def test_the_leaks_of_doctors_proof_are_nobodys(over):
+    assert over(leak(name="gpuleash-proof") + leak(job=42))["total"]["leaks"] == 1

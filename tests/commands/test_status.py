@@ -7,6 +7,7 @@ import pytest
 
 from cluster.scenes import wait_sweeps
 from lab import nvml
+from lab.files import program_text
 
 
 def status(node, user="root"):
@@ -127,29 +128,7 @@ def test_memory_that_only_a_daemon_could_hold_is_pointed_out(node):
     assert re.search("GPU 2: .*fallen off the bus", shown)
 
 
-HELPER_ENDS_ONCE_IT_IS_READ = """
-import os, sys, time
-from gpuleash.cli.status import census
-from gpuleash.node import proc
-from gpuleash.node.history import HELPER, History
-from gpuleash.scan.quick import QuickScan
-
-pid, history, scan = int(sys.argv[1]), History(shared=True), QuickScan.scan
-key = pid, proc.stat(pid).start
-history.add(key, HELPER)
-
-def scan_and_end_it(self):
-    snapshot = scan(self)
-    assert snapshot.processes[pid].devices
-    os.kill(pid, 9)
-    while proc.is_alive(*key):
-        time.sleep(0.01)
-    history.drop(key, HELPER)
-    return snapshot
-
-QuickScan.scan = scan_and_end_it
-print(*(holder["reason"] for holder in census.take()["gpus"][0]["holders"]))
-"""
+HELPER_ENDS_ONCE_IT_IS_READ = program_text(__file__, "helper_ends_once_it_is_read.py")
 
 
 def test_a_sweeps_nvml_helper_that_ends_during_the_scan_is_not_taken_for_a_stray(node):

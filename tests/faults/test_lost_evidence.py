@@ -12,6 +12,7 @@ from cluster.scenes import (
     wait_sweeps,
     wait_verdict,
 )
+from lab.files import program_text
 from lab.node import MINORS
 from lab.waiting import until
 
@@ -127,18 +128,7 @@ def test_a_warning_from_scancel_is_no_reason_to_end_a_hidden_task(cluster, signa
     assert cluster.exists("task.done")
 
 
-STEPD_WITH_CHOSEN_PID = """#!/usr/bin/python3 -IS
-import os, pathlib, sys
-wish = pathlib.Path("/run/wanted-pid")
-if wish.exists():
-    wanted = int(wish.read_text())
-    wish.unlink()
-    while os.getpid() != wanted:
-        pathlib.Path("/proc/sys/kernel/ns_last_pid").write_text(str(wanted - 1))
-        if os.fork():
-            os._exit(0)
-os.execv("/usr/sbin/slurmstepd", ["/usr/sbin/slurmstepd", *sys.argv[1:]])
-"""
+STEPD_WITH_CHOSEN_PID = program_text(__file__, "stepd_with_chosen_pid.py")
 
 
 def test_a_slurmstepd_with_the_pid_of_an_ended_one_neither_loses_its_task_nor_shields_the_leak(boot):

@@ -6,19 +6,13 @@ import re
 import pytest
 
 from cluster.scenes import wait_sweeps
+from lab.files import program_text
 from lab.waiting import until
 
 NEXT_PID = "/proc/sys/kernel/ns_last_pid"
 
 # A seccomp filter that fails pidfd_send_signal (424) and pidfd_open (434), which slurmd then hands down.
-WITHOUT_PIDFDS = """
-import ctypes, os, struct, sys
-allow, fail = 0x7FFF0000, 0x50000 | int(sys.argv[1])
-rules = [(0x20, 0, 0, 0), (0x15, 2, 0, 424), (0x15, 1, 0, 434), (6, 0, 0, allow), (6, 0, 0, fail)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)))
-os.execvp(sys.argv[2], sys.argv[2:])
-"""
+WITHOUT_PIDFDS = program_text(__file__, "without_pidfds.py")
 
 # The leftover dies, and another process gets its pid, just after the sweep has chosen it.
 REUSE = f"""

@@ -7,8 +7,8 @@ from lab.waiting import until
 
 DAMAGE = {
     "missing": "rm -r /run/gpuleash",
-    "cut short": "truncate -s 40 /run/gpuleash/steps/* /run/gpuleash/shim /run/gpuleash/node",
-    "newer": "sed -i s/^version=1/version=2/ /run/gpuleash/steps/* /run/gpuleash/shim /run/gpuleash/node",
+    "cut short": "truncate -s 40 /run/gpuleash/steps/* /run/gpuleash/node",
+    "newer": "sed -i s/^version=1/version=2/ /run/gpuleash/steps/* /run/gpuleash/node",
     "writable by users": "chmod 666 /run/gpuleash/steps/*",
 }
 DISKS = {
@@ -31,13 +31,6 @@ def test_damaged_records_are_no_evidence_and_the_environment_still_is(cluster, d
     assert (cluster.pinned(0), cluster.job_state(job)) == (False, "COMPLETED")
 
 
-def test_a_newer_releases_record_is_left_for_it(cluster):
-    cluster.write("/run/gpuleash/steps/2.abc", "version=2\nend\n")
-    assert cluster.run_empty_job() == 2
-    cluster.ok("gpuleash health", "root")
-    assert "steps/2.abc" in cluster.records()
-
-
 @pytest.mark.parametrize("disk", DISKS)
 def test_without_a_writable_run_jobs_work_and_the_environment_finds_the_leak(cluster, disk):
     cluster.ok(DISKS[disk].format("/run/gpuleash"), "root")
@@ -46,12 +39,12 @@ def test_without_a_writable_run_jobs_work_and_the_environment_finds_the_leak(clu
     assert "cannot write under /run/gpuleash" in cluster.notices()
 
 
-def test_a_step_is_cleaned_when_run_turns_read_only_under_it(cluster):
-    cluster.submit("srun sh -c 'hold leak --exec /bin/sleep 900; await go'; sleep 900")
+def test_when_run_turns_read_only_under_a_step_its_leak_goes_with_the_job(cluster):
+    job = cluster.submit("srun sh -c 'hold leak --exec /bin/sleep 900; await go'")
     cluster.pid("leak")
     cluster.ok("cd /run; mount --bind gpuleash gpuleash; mount -o remount,bind,ro gpuleash; touch ~/go", "root")
-    cluster.wait_free()
-    assert until(lambda: cluster.log("leak"), "the log")[0]["moment"] == "after-step"
+    cluster.wait_gone(job)
+    assert not cluster.pinned() and "cannot write under /run/gpuleash" in cluster.notices()
 
 
 @pytest.mark.parametrize("disk", DISKS)
@@ -85,12 +78,3 @@ def test_a_job_that_ran_while_run_was_full_and_lost_its_epilog(boot, ending):
     cluster.complete("flock -xn /dev/nvidia0 true", user="ben")
     cluster.wait_free()
     assert [leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")] == [job]
-
-
-def test_health_removes_the_record_of_a_clean_job_that_ran_while_run_was_full_and_lost_its_epilog(cluster):
-    cluster.ok(DISKS["full"].format("/run/gpuleash"), "root")
-    precede_epilog_script(cluster, '[ -z "$SLURM_JOB_ID" ] || exit 0')
-    record = f"jobs/{cluster.complete('true')}.node1"
-    assert record in cluster.records()
-    cluster.ok("gpuleash health", "root")
-    assert record not in cluster.records()

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from lab.cluster import has_cgroup_v1, slurm_release
+from lab.files import program_text
 from lab.product import CHECKOUT
 
 from_24_05 = pytest.mark.skipif(slurm_release() < (24, 5), reason="needs Slurm 24.05: see `make test-slurms`")
-PAM = "auth required pam_permit.so\naccount required pam_permit.so\nsession required pam_limits.so\n"
+PAM = program_text(__file__, "slurm_setups_pam.sh")
 LEAKS = "srun hold step --stubborn --exec /bin/sleep 900; srun flock -xn /dev/nvidia0 true || exit; hold job --gpu 1"
 
 

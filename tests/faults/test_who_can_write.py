@@ -2,22 +2,11 @@
 
 import pytest
 
+from lab.files import program_text
+
 LOAD = "from gpuleash.node import settings_file; print(settings_file.load().mode)"
-SET_ACL = """
-import os, struct, sys
-entries = [(1, 6, -1), (2, int(sys.argv[1]), 6001), (4, 6, -1), (16, 6, -1), (32, 4, -1)]
-acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
-os.setxattr("gpuleash.conf", "system.posix_acl_access", acl)
-"""
-PRELUDE = """
-sed -i /^slurm:/d /etc/passwd /etc/group
-echo slurm:x:64030:64030::/: >>/etc/passwd; echo slurm:x:64030: >>/etc/group
-volume() {  # As kubelet makes it.
-    mkdir -p "$1/..1"; mv *.conf "$1/..1"; ln -s ..1 "$1/..data"; ln -s ..data/gpuleash.conf "$1"; chmod 777 "$1"
-}
-read_only() { mount --bind "$1" /etc/slurm; mount -o remount,bind,ro /etc/slurm; }
-cd /etc/slurm
-"""
+SET_ACL = program_text(__file__, "who_can_write_set_acl.py")
+PRELUDE = program_text(__file__, "who_can_write_prelude.sh")
 SAFE = {
     "a ConfigMap": "volume .; read_only .",
     "a ConfigMap whose files are 0777": "volume .; chmod 777 ..1/*; read_only .",

@@ -3,17 +3,14 @@ import time
 
 import pytest
 
+from lab.files import program_text
 from lab.nvml import steer
 from lab.product import CHECKOUT
 from lab.waiting import until
 
 ENDED = 'leaks_total{outcome="ended"}'
 PROCESSES = 'leaked_processes_total{outcome="ended"}'
-COUNT_DRAINS = """
-from gpuleash.report import metrics
-for _ in range(100):
-    metrics.update("/run/m.prom", [{"event": "drain"}], {})
-"""
+COUNT_DRAINS = program_text(__file__, "count_drains.py")
 
 
 def leak(cluster, name, options=""):

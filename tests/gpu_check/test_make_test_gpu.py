@@ -2,10 +2,11 @@
 
 import pytest
 
+from lab.files import program_text
 from lab.node import Node
 from lab.product import CHECKOUT
 
-NO_CUDA = "__version__ = '2.0+cpu'\nclass cuda:\n    is_available = staticmethod(lambda: False)\n"
+NO_CUDA = program_text(__file__, "make_test_gpu_no_cuda.py")
 
 
 @pytest.mark.parametrize(

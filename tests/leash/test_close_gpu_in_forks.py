@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from lab.files import program_text
 from lab.product import CHECKOUT
 
 RUN = "gpuleash run --close-gpu-in-forks --"
@@ -12,18 +13,7 @@ OTHER_PYTHON = "/usr/bin/python3"  # It has no gpuleash.
 CONTEXT = "/dev/nvidia0 /dev/nvidia1 /dev/nvidiactl /dev/nvidia-uvm"
 
 # Opens its arguments, every other one to be kept over exec. Prints what they are in a fork, and then in itself.
-FORKER = """
-import json, os, sys
-fds = [os.open(path, os.O_RDONLY) for path in sys.argv[1:]]
-for fd in fds[::2]:
-    os.set_inheritable(fd, True)
-def show():
-    paths = [os.readlink(f"/proc/self/fd/{fd}") for fd in fds]
-    print(json.dumps([paths, [os.get_inheritable(fd) for fd in fds], os.listdir("/proc/self/fd")]), flush=True)
-if os.fork():
-    os.wait()
-show()
-"""
+FORKER = program_text(__file__, "close_gpu_in_forks_forker.py")
 CALL = "from gpuleash import leash; leash.close_gpu_in_forks(); leash.close_gpu_in_forks()"
 SHOW_START = "import sys; print(sys.path, sorted(sys.modules), sys.modules.get('sitecustomize'))"
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.scenes import act
 from lab.waiting import until
 
 # A launcher whose shutdown hangs, and a rank in a session of its own that ignores SIGTERM.
@@ -305,3 +306,20 @@ def test_bad_input_is_named_and_leaves_nothing(node, program, arguments, error):
         assert subprocess.call(["pgrep", "-P", str(os.getpid())]) == 1
     """
     assert node.ok(program(holder)).startswith(error)
+
+
+def test_one_ctrl_c_asks_the_whole_tree_to_stop_at_once_and_spares_a_save_that_it_began_itself(node, program):
+    apart = "patient(); gpu(); ready(); write(unless='apart.signals'); write(1); done()"
+    saves = "ready()\ntry: idle()\nexcept KeyboardInterrupt: signal.signal(15, 0); until('apart.done'); done()"
+    saves = f"signal.signal(15, 0); signal.signal(2, signal.default_int_handler); {saves}"
+    script = f"trap : INT; setsid {act('apart', apart)} & {act('saver', saves)}"
+    holder = f"""
+        with leash.launch(["bash", "-c", {script!r}], grace=600) as job:
+            ready("holder")
+            job.wait()
+    """
+    running = node.start(program(holder))
+    node.pid("apart"), node.pid("saver")
+    node.kill(f"-- -{node.status(node.pid('holder'), 'NSpgid').split()[-1]}", "INT")
+    running.wait()
+    assert node.exists("apart.done") and node.exists("saver.done")

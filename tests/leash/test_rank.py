@@ -128,3 +128,10 @@ def test_in_a_container_it_lives_as_pid_1_and_under_pid_1(node, program, init, t
 def test_a_bad_grace_is_named(grace, error):
     with pytest.raises(error, match="grace must be"):
         leash.tie_to_launcher(grace)
+
+
+def test_what_was_typed_into_a_shell_and_disowned_outlives_the_logout(node, program, terminal):
+    terminal.type(f"echo $$ >launcher.pid; {program(RANK, 'rank')} &>/dev/null & disown\n")
+    node.pid("rank")
+    kill_launcher(node)
+    assert node.read("tied") == "False" and node.untouched("rank")

@@ -110,6 +110,11 @@ def test_a_bad_settings_file_does_not_matter(node):
 def test_the_nodes_grace_is_the_default(node):
     node.configure("GraceSeconds=1")
     node.ok("gpuleash run -- hold short --works 9")
-    node.ok("gpuleash run --grace 60 -- hold long --works 3")
+    node.ok("gpuleash run --grace 60 -- hold long --writes 4")
     assert not node.exists("short.worked")
-    assert node.exists("long.worked")
+    assert node.exists("long.written")
+
+
+def test_it_says_that_it_cannot_reach_what_srun_starts(cluster):
+    done = cluster.run("gpuleash run -- srun -Q true")
+    assert done.code == 0 and "`srun gpuleash run -- COMMAND`" in done.err

@@ -9,7 +9,7 @@ PROBE = "flock -xn /dev/nvidia0 true"
 
 @pytest.mark.parametrize(
     "way",
-    ["", "--workers 8", "--stubborn", "--mapped", "--in-thread", "--dead-leader", "--respawned", "--hops",
+    ["", "--workers 8", "--stubborn", "--mapped", "--dead-leader", "--respawned", "--hops",
      "--keep-output", "--mark 7", "--exec /bin/sleep 900"],
 )  # fmt: skip
 def test_the_gpu_is_free_when_run_returns(node, way):

@@ -1,5 +1,6 @@
 """`gpuleash run` typed at an interactive shell."""
 
+from cluster.scenes import act
 from lab.waiting import until
 
 
@@ -102,3 +103,15 @@ def test_under_nohup_the_tree_outlives_the_terminal(node, terminal):
     node.write("finish", "")
     node.wait_free()
     assert node.exists("done")
+
+
+def test_a_notebooks_interrupt_asks_the_whole_tree_to_stop_at_once(node):
+    """IPython sends SIGINT to the command's group, and SIGKILL to the command a moment later."""
+    rank = act("rank", "patient(); gpu(); ready(); write(unless='rank.signals'); write(1); done()")
+    node.start(
+        """echo $$ >run.pid; exec gpuleash run --grace 600 -- bash -c "$SCRIPT" """,
+        SCRIPT=f"trap : INT; setsid {rank}",
+    )
+    node.pid("rank")
+    node.ok(f"kill -INT -- -{node.pid('run')}; kill -KILL {node.pid('run')}")
+    node.wait_file("rank.done")

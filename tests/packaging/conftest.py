@@ -10,20 +10,13 @@ from packaging.requirements import Requirement
 
 from lab import cache
 from lab.cluster import slurm_release
+from lab.files import program_text
 from lab.product import CHECKOUT, call
 from lab.waiting import until
 
 # Without the lab's own venv, so that `gpuleash` is the one that the test installed.
 ADMIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-OVERLAY = """set -e
-for top in /usr /opt /var/lib /var/cache; do
-    mkdir -p /run/layers$top/upper /run/layers$top/work
-    mount -t overlay -o lowerdir=$top,upperdir=/run/layers$top/upper,workdir=/run/layers$top/work lab $top
-done
-mount -t tmpfs -o mode=700 lab /root
-# Reading apt's lists and indexing the manual would cost more than all else in a package's install.
-mount -t tmpfs lab /var/lib/apt/lists
-rm -f /var/lib/man-db/auto-update"""
+OVERLAY = program_text(__file__, "overlay.sh")
 SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src"
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lab.files import program_text
 from lab.waiting import until
 
 TORCHRUN = "python -m torch.distributed.run --nproc-per-node 1 --master-addr 127.0.0.1"
@@ -126,12 +127,7 @@ def test_the_second_run_of_an_interrupted_cell_finds_the_gpu(node, cell, found):
 
 
 # Its rank has a session of its own, so the interrupt misses it, and it takes a while to save on SIGTERM.
-ATTEMPT = """
-attempt=$(cat gpu.log | wc -l)
-{ flock -xn /dev/nvidia0 echo free || echo pinned; } >>gpu.log
-hold rank$attempt --works 900 --saves 4
-sleep 900
-"""
+ATTEMPT = program_text(__file__, "leash_cases_attempt.sh")
 RUN = "gpuleash run -- sh attempt"
 CELLS = {
     "bang": f"!{RUN}",

@@ -62,7 +62,8 @@ def test_without_gpuleash_an_actor_outlives_its_cancelled_job(plain):
     assert not plain.next_job_finds_gpus_free()
 
 
-def test_a_cancelled_job_leaves_no_actor_and_no_daemon(leashed):
+def test_under_scope_all_a_cancelled_job_leaves_no_actor_and_no_daemon(leashed):
+    leashed.configure("Scope=all")
     cancel_with_a_detached_actor(leashed)
     assert leashed.next_job_finds_gpus_free()
     until(lambda: not ray_processes(leashed), "the daemons to go")
@@ -76,4 +77,13 @@ def test_a_killed_driver_leaves_the_gpu_free_for_the_next_step(leashed):
     leashed.kill(leashed.read("a.driver"))
     leashed.wait_gone(job)
     assert leashed.exists("free")
-    until(lambda: not ray_processes(leashed), "the daemons to go")
+
+
+def test_under_reap_at_parent_a_killed_driver_takes_its_actor_along_and_a_live_one_keeps_it(machine):
+    script = "python ray_driver.py a --local; await end"
+    machine.start(f"ray get-auth-token --generate >/dev/null; gpuleash run --reap-at parent -- sh -c '{script}'", **ENV)
+    actor = machine.pid("a")
+    machine.ok("gpuleash reap --orphans")
+    assert machine.alive(actor)
+    machine.kill(machine.read("a.driver"))
+    machine.wait_free()

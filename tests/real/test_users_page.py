@@ -1,4 +1,6 @@
-"""Each recipe of docs/users.md, as an ordinary user on a machine with no Slurm."""
+"""Each recipe of docs/users.md, as an ordinary user. No admin has installed anything."""
+
+import json
 
 import pytest
 
@@ -56,10 +58,10 @@ def test_a_dataloaders_workers_feed_their_rank_and_outlive_it_without_its_gpu(ma
     assert not machine.pinned() and any(map(machine.alive, workers))
 
 
-def in_new_kernels(machine, *cells):
+def in_new_kernels(machine, *cells, under=""):
     """Returns how each cell went. Each has a kernel of its own, as after a restart."""
     names = {f"CELL{number}": cell for number, cell in enumerate(cells)}
-    done = machine.start("python kernel.py " + " ".join(f'"${name}"' for name in names), **names).wait(SLOW)
+    done = machine.start(f"{under} python kernel.py " + " ".join(f'"${name}"' for name in names), **names).wait(SLOW)
     assert done.code == 0, done.err
     return done.out.split()
 
@@ -90,3 +92,60 @@ def test_on_a_shared_machine_reap_frees_one_gpu_and_leaves_the_other_runs(machin
     assert machine.alive(healthy) and machine.untouched("theirs")
     machine.write("last-epoch", "")
     machine.wait_file("rank1.finished")
+
+
+BY_PARENT = "gpuleash run --reap-at parent --"
+
+
+def test_under_reap_at_parent_a_new_kernel_gets_the_gpu_with_no_change_to_the_notebook(machine):
+    assert in_new_kernels(machine, KILLED_WITH_A_POOL, TAKE, under=BY_PARENT) == ["died", "ok"]
+
+
+def test_a_killed_server_takes_its_spawned_engine_along(machine):
+    machine.start(f"{BY_PARENT} sh -c 'python server.py; await end'")
+    until(lambda: machine.exists("engine.pid"), "the engine to start", SLOW)
+    machine.kill(machine.pid("server"))
+    machine.wait_free()
+
+
+def test_a_torchrun_that_loses_its_parent_goes_with_its_ranks(machine):
+    driver = f"echo \\$\\$ >driver.pid; {TORCHRUN} train.py --ddp; true"
+    machine.start(f"""{BY_PARENT} sh -c 'sh -c "{driver}"; await end'""", GLOO_SOCKET_IFNAME="lo")
+    until(lambda: machine.exists("rank0.pid") and machine.exists("rank1.pid"), "the ranks to train", SLOW)
+    machine.kill(machine.pid("driver"))
+    until(lambda: machine.run("pgrep -f '[p]ython.*trai[n].py'").code == 1, "torchrun and its ranks to go")
+    assert not (machine.pinned(0) or machine.pinned(1))
+
+
+def test_the_line_that_status_prints_ends_an_orphaned_torchrun(machine):
+    machine.ok(f"{TORCHRUN} train.py --ddp &>/dev/null &", GLOO_SOCKET_IFNAME="lo")
+    until(lambda: machine.exists("rank0.pid") and machine.exists("rank1.pid"), "the ranks to train", SLOW)
+    assert machine.run("gpuleash reap --orphans --gpu 0").code == 1
+    machine.ok(json.loads(machine.ok("gpuleash status --json"))["gpus"][0]["holders"][0]["reap"])
+    assert machine.run("pgrep -f 'trai[n].py'").code == 1
+
+
+def test_as_a_pods_entry_point_it_frees_a_crashed_trainers_gpu(machine):
+    pod = "unshare --pid --fork --kill-child --mount-proc"
+    machine.start(f"{pod} {BY_PARENT} sh -c 'python server.py --crashes; await end'", "root")
+    until(lambda: machine.exists("engine.pid"), "the engine to start", SLOW)
+    machine.wait_free()
+
+
+def test_with_no_plugin_srun_of_run_leaves_the_gpu_free(plain):
+    job = plain.submit("srun gpuleash run -- python train.py; srun flock -xn /dev/nvidia0 true")
+    crash(plain)
+    plain.wait_gone(job)
+    assert plain.job_state(job) == "COMPLETED"
+
+
+def test_with_no_plugin_submitit_leaves_the_gpu_free(plain):
+    plain.wait_gone(int(plain.ok("python submit.py")))
+    assert plain.exists("engine.pid") and plain.next_job_finds_gpus_free()
+
+
+def test_three_lines_let_a_script_start_on_a_gpu_that_an_earlier_job_left_pinned(plain):
+    plain.wait_gone(plain.submit("python server.py --crashes"))
+    assert plain.pinned()
+    lines = "leash.reap(); leash.tie_to_launcher(); leash.tie_workers()"
+    plain.complete(f'python -c "from gpuleash import leash; {lines}; {TAKE}"')

@@ -91,9 +91,9 @@ def test_what_may_be_another_jobs_of_the_same_user_is_spared_until_that_job_ends
     listens = {"sockets": {1: Socket(listens=True)}}
     assert schedule(*things, later=second_job_ends, scans=(5, 31), **EPILOG, **listens)[100][0] == ("TERM", 40)
     # The way out is `reap --orphans`.
-    request = Request(uid=ANA, job=2)
+    request = Request(uid=ANA, pids=frozenset({100}))
     snapshot = scene(*things, hook=table.REAP_ORPHANS, call={"step": None, "request": request}, **listens)
-    (tree,) = on_request.choose(request, rule.decide(snapshot), snapshot)
+    (tree,) = on_request.within_reach(request, rule.decide(snapshot), snapshot)
     call = {"step": None, "request": request.but(chosen=frozenset(each.process.key for each in tree))}
     assert schedule(*things, hook=table.REAP_ORPHANS, call=call, **listens)[100][0] == ("TERM", 0)
 

@@ -110,7 +110,11 @@ WARNED = sent(SIGUSR1, ended=60.0), job(gpus="0,1")
 
 
 def next_step(gpus):
-    return [step(2, ended=None, gpus=gpus), stepd(2)], {"hook": table.BEFORE_STEP, "call": {"step": 2}}
+    return [step(2, ended=None, gpus=gpus), stepd(2)], {
+        "hook": table.BEFORE_STEP,
+        "call": {"step": 2},
+        "waiting_job": 1,
+    }
 
 
 # When the grace begins for pid 100, which is on GPU 0, and whose step ended at 60 after a warning.

@@ -94,6 +94,10 @@ TABLE = {
         [process(writes=frozenset({1})), helper(writes=frozenset({1})), step()], {"behave": writes(only=101)},
         term_at(5),
     ),
+    "one whose worker is blocked on a pipe to it": (
+        [process(reads=PIPE), process(101, ppid=100, **STUCK), step()], {}, term_at(5),
+    ),
+    "one blocked on a pipe to a stranger": ([process(writes=PIPE, blocked_writing=PIPE), step()], {}, AT_THE_END),
     "one that waits for a peer": ([process(**WITH_SOCKET), step()], CALLED_OUT, AT_THE_END),
     "a forgotten server": ([helper(100, **WITH_SOCKET), *JOB_OVER], EPILOG | LISTENS | {"behave": polls}, term_at(3)),
     "a server that writes": (

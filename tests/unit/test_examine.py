@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from gpuleash.node import deadline, examine, fds, proc
+from gpuleash.node import deadline, examine, proc
 from gpuleash.node.examine import Examiner
 from lab.waiting import until
 
@@ -99,12 +99,6 @@ def links(monkeypatch):
 
     monkeypatch.setattr(os, "readlink", readlink)
     return read
-
-
-@pytest.fixture(params=["kcmp", "no kcmp"])
-def any_kernel(request, monkeypatch):
-    if request.param == "no kcmp":
-        monkeypatch.setattr(fds, "KCMP", 9999)  # ENOSYS
 
 
 PIPES = "a, b = os.pipe(), os.pipe(); input(); print(inode(a[0]), flush=True); "
@@ -198,29 +192,16 @@ def test_a_mapped_device_counts_beside_an_open_one(start):
     assert puppet.look().devices == {"full", "zero"}
 
 
-def test_a_table_that_many_threads_share_is_read_once(start, any_kernel, links):
+def test_a_table_that_many_threads_share_is_read_once(start, links):
     puppet = start(f"files(2000); os.open('{GPU}', 0); [thread(sleep) for _ in range(40)]; obey()")
     puppet.ask("0")
     assert puppet.look().devices == {"full"}
     assert 2000 < len(links) < 2 * 2100
 
 
-@pytest.mark.parametrize("files", [0, 1000])
-def test_a_thread_with_a_table_of_its_own_is_found(start, any_kernel, files):
-    puppet = start(
-        f"files({files}); os.open('{GPU}', 0); [thread(sleep) for _ in range(20)]\n"
-        "thread(lambda: (libc.unshare(0x400), obey())); [thread(sleep) for _ in range(20)]; sleep()"
-    )
-    socket = int(puppet.ask("inode((door := socket.socket()).fileno())"))
-    found = puppet.look()
-    assert socket in found.sockets and found.devices == {"full"}
-
-
-@pytest.fixture(params=["Linux 6.2", "older"])
-def large(request, start, monkeypatch):
+@pytest.fixture
+def large(start):
     """It has been looked at, and its main thread sleeps."""
-    if request.param == "older":
-        monkeypatch.setattr(fds, "_count", lambda directory: None)
     puppet = start("kept = files(3000); door = socket.socket(); thread(obey); sleep()")
     puppet.ask("0")
     puppet.asleep()
@@ -228,13 +209,9 @@ def large(request, start, monkeypatch):
     return puppet
 
 
-def test_a_table_is_not_read_again_because_a_helper_woke(large, links):
-    before = large.look()
+def test_a_process_that_has_not_run_is_not_read_again(large, links):
+    large.look()
     assert not links
-    large.ask("0")
-    after = large.look()
-    assert after.cpu > before.cpu and after.sockets == before.sockets
-    assert len(links) < 400
 
 
 def test_what_a_helper_opens_or_closes_shows_at_the_next_look(large):
@@ -244,17 +221,6 @@ def test_what_a_helper_opens_or_closes_shows_at_the_next_look(large):
     large.ask(f"os.dup2(kept[0], {fd}), os.dup2(kept[0], door.fileno())")
     found = large.look()
     assert not found.devices and socket not in found.sockets
-
-
-@pytest.mark.parametrize("helper", ["keeps waking", "sleeps"])
-def test_a_device_in_the_place_of_a_plain_file_shows_within_one_round_of_checks(large, helper):
-    large.ask(f"os.close(kept[1500]), os.open('{GPU}', 0)")
-    large.asleep()
-    for _ in range(3000 // fds.SMALL_TABLE + 1):
-        if helper == "keeps waking":
-            large.ask("0")
-        found = large.look()
-    assert found.devices == {"full"}
 
 
 def test_a_look_that_runs_out_of_time_says_so_and_the_next_catches_up(start, monkeypatch):

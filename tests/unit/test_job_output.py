@@ -7,6 +7,7 @@ from gpuleash.kill import rule
 from gpuleash.kill.timing import Timing
 from gpuleash.model import Turn
 from gpuleash.report.job_output import JobOutput
+from gpuleash.scan.occasion import seen_by
 from lab.scene import NOW, Disk, FakeHistory, process, scene, step
 
 
@@ -18,7 +19,7 @@ def test_another_jobs_sweep_leaves_the_line_to_the_hook_that_has_sruns_stderr(ot
     signals = tuple(Timing().plan(decisions, snapshot))
 
     def said_by(hook, sent=()):
-        seen = snapshot.but(hook=hook)
+        seen = seen_by(hook, snapshot)
         turn = Turn(snapshot=seen, decisions=decisions, owned=(), planned=signals, due=(), sent=sent, awaited=signals)
         output = JobOutput(FakeHistory(disk, lambda: NOW), hook)
         output.of_signals(turn)

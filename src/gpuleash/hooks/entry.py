@@ -76,7 +76,7 @@ def _this_call(hook: Hook) -> Hook:
     hook = hook.but(job=int(env["SLURM_JOB_ID"]), node=node, cluster=env.get("SLURM_CLUSTER_NAME"))
     if "GPULEASH_STEP" not in env:
         return hook.but(time=proc.now(), gpus=env.get("SLURM_JOB_GPUS", ""))
-    step, *_, time, limit = map(int, env["GPULEASH_STEP"].split())
+    step, _, _, time, limit = map(int, env["GPULEASH_STEP"].split())
     tasks = frozenset(map(int, env["GPULEASH_TASKS"].split()))
     hook = hook.but(only_job=hook.job) if hook.looks_at == table.NO_STEP else hook
     only_step = step if hook.looks_at == table.ITS_STEP and hook.ends else None

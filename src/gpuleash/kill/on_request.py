@@ -82,8 +82,10 @@ def _sign_of_a_wanted_run(tree: Tree, snapshot: Snapshot) -> str | None:
 
 def _doubt_about_its_gpu(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:
     """A job's own orphan is on that job's GPUs, so only `--gpu` can miss it."""
-    if request.gpus is None or (request.job and request.job == job_of(tree[0]) and not request.names_a_gpu):
+    if request.job and request.job == job_of(tree[0]) and not request.names_a_gpu:
         return None
+    if request.gpus is None:
+        return GPU_UNKNOWN if request.gpus_unknown else None
     return None if any(_is_surely_on(request.gpus, each, snapshot) for each in tree) else GPU_UNKNOWN
 
 

@@ -22,7 +22,7 @@ def gpus_meant(number: int | None, nvml: Readings) -> frozenset[int] | None:
     gpus = _gpus_by_smi_number(nvml)
     allowed = visible(os.environ, gpus)
     if number is None:
-        return allowed or frozenset()
+        return allowed
     if not gpus and not nvml.is_absent:
         raise Refusal(f"cannot tell which device GPU {number} is: {nvml.problem or 'NVML does not answer'}. {BY_PID}")
     if (minor := next((gpu.minor for gpu in gpus if gpu.smi_index == number), None)) is None:
@@ -46,14 +46,16 @@ def _gpus_by_smi_number(nvml: Readings) -> list[Gpu]:
 
 
 def visible(environment: Mapping[str, str], gpus: Sequence[Gpu]) -> frozenset[int] | None:
-    """Returns the GPUs that the variable is known to name, or None if it is not set. CUDA stops at a bad entry."""
+    """Returns the GPUs that the variable names, or None if it is unset or cannot be told. A bad entry ends it."""
     if VARIABLE not in environment:
         return None
     # Left to itself, CUDA puts the fastest model first.
     counts_alike = len({gpu.name for gpu in gpus}) == 1 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     found = set[int]()
     for entry in map(str.strip, environment[VARIABLE].split(",")):
-        by_number = [gpu for gpu in gpus if counts_alike and entry == str(gpu.smi_index)]
+        if entry.startswith("MIG-") or (entry.isdecimal() and not counts_alike):
+            return None
+        by_number = [gpu for gpu in gpus if entry == str(gpu.smi_index)]
         by_uuid = [gpu for gpu in gpus if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
         named = by_number or by_uuid
         if len(named) != 1 or named[0].minor is None:

@@ -33,6 +33,7 @@ class Choice:
             full.nvml.first()
         if self._gpu is not None or not request.pids:
             request = request.but(gpus=aim.gpus_meant(self._gpu, full.nvml), names_a_gpu=self._gpu is not None)
+            request = request.but(gpus_unknown=request.gpus is None and aim.VARIABLE in os.environ)
         snapshot = watch.add_to(full.with_gpu_memory(snapshot))
         trees = on_request.within_reach(request, rule.decide(snapshot), snapshot)
         trees = [tree for tree in trees if on_request.is_meant(tree, request, snapshot)]

@@ -1,0 +1,3 @@
+auth required pam_permit.so
+account required pam_permit.so
+session required pam_limits.so

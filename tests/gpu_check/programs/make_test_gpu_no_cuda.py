@@ -1,0 +1,5 @@
+__version__ = "2.0+cpu"
+
+
+class cuda:
+    is_available = staticmethod(lambda: False)
