@@ -75,7 +75,12 @@ def stage(root: Path, image: bytes, facts: Facts) -> None:
     write(root, f"{DOCS}/copyright", licences(binding))
     copies = {"/etc/logrotate.d/gpuleash": HERE / "logrotate"}
     copies |= {f"/usr/lib/systemd/system/{unit.name}": unit for unit in HERE.glob("systemd/*")}
-    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), HERE / "prometheus/alerts.yml"]
+    pages = [
+        CHECKOUT / "README.md",
+        CHECKOUT / "CHANGELOG.md",
+        *CHECKOUT.glob("docs/*.md"),
+        HERE / "prometheus/alerts.yml",
+    ]
     for name, source in (copies | {f"{DOCS}/{page.name}": page for page in pages}).items():
         write(root, name, source.read_bytes())
 

@@ -17,7 +17,7 @@ from lab.waiting import until
 # Without the lab's own venv, so that `gpuleash` is the one that the test installed.
 ADMIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 OVERLAY = program_text(__file__, "overlay.sh")
-SOURCES = "LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src"
+SOURCES = "CHANGELOG.md LICENSE Makefile README.md pyproject.toml docs epilog packaging prolog spank_gpuleash src"
 
 
 class Admin:

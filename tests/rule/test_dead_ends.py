@@ -140,9 +140,10 @@ SHARERS = fork(sockets=SOCKET), fork(102, sockets=SOCKET)
 # Whether socket 1 was only inherited from a process that is gone.
 INHERITED = {
     "two forks share a connection": (SHARERS, CALLS_OUT, True),
+    "each leads a session": ([each.but(session=each.pid) for each in SHARERS], CALLS_OUT, True),
     "one fork has it": (SHARERS[:1], CALLS_OUT, False),
     "a program has it too": ([process(sockets=SOCKET), helper(103), *SHARERS], CALLS_OUT, False),
-    "so has a fork that leads a session": ([fork(103, sockets=SOCKET, session=103), *SHARERS], CALLS_OUT, False),
+    "so has a fork with a context": ([fork(103, sockets=SOCKET, has_context=True), *SHARERS], CALLS_OUT, False),
     "their maker lives": ([process(), *(each.but(ppid=100) for each in SHARERS)], CALLS_OUT, False),
     "it listens": (SHARERS, {"sockets": {1: Socket(listens=True)}}, False),
     "it is no stream": (SHARERS, {"sockets": {2: Socket()}}, False),

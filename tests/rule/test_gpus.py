@@ -82,7 +82,6 @@ GIVEN = {
     "by the batch script": ([step(number=BATCH, gpus="0,1"), step(2, gpus="0")], {}, {0, 1}),
     "by all its steps, where nothing speaks for the whole job": ([step(gpus="0"), step(2, gpus="2")], {}, {0, 3}),
     "not if one of them does not know": ([step(gpus="0"), step(2, gpus="?")], {}, None),
-    "not by the first release's shim": ([step(gpus=None)], {}, None),
     "by a task with no record": ([], {"unrecorded": (Running(job=1, uid=ANA, began=5.0, gpus="1"),)}, {1}),
     "by both of two slurmds": ([job(node="a", gpus="0"), job(node="b", gpus="1")], {}, {0, 1}),
     "with several types, the Prolog knows only the last": ([job(gpus="2"), step(gpus="2")], TYPES, None),
@@ -97,7 +96,7 @@ def test_given_to_a_job(name):
     assert gpus.given_to_job(1, scene(*things, **options)) == expected
 
 
-@pytest.mark.parametrize(("indexes", "expected"), [("2", {3}), ("", set()), ("?", {0, 3}), (None, {0, 3})])
+@pytest.mark.parametrize(("indexes", "expected"), [("2", {3}), ("", set()), ("?", {0, 3})])
 def test_a_step_that_does_not_say_may_have_all_of_its_jobs_gpus(indexes, expected):
     assert gpus.given_to_caller(scene(step(gpus=indexes), job(gpus="0,2"))) == expected
 

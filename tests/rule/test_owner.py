@@ -40,7 +40,6 @@ CGROUP = {"site": SITE.but(cgroup=True)}
 SCOPE_GPU = EPILOG | {"settings": {"scope": "gpu"}}
 AS_ANA = {"hook": table.REAP, "call": {"step": None, "only_uid": ANA}}
 FAILED_TASK = step(ended=None, failures=((1, 9, 70.0), (0, 9, 90.0))), stepd()
-OLD_SHIM = step(ended=None, gpus=None), stepd()
 LATE = {"call": {"came_late": True}}
 HIDDEN = process(ppid=11, name="a b")
 SIGNALLED_AT_90 = noted(SEEN, helper(), 85.0) | noted(TERM, helper(), 90.0)
@@ -265,10 +264,6 @@ TABLE = {
     ),
     "a hidden task that Slurm has not killed": ([HIDDEN, *LIVE], CRASH, "spare step-live"),
     "one of another step": ([HIDDEN.but(ppid=12), step(2, ended=None), stepd(2), *LIVE], KILLED, "spare step-live"),
-    "an old shim's, with no answer": ([HIDDEN, *OLD_SHIM], KILLED, "spare step-live"),
-    "an old shim's, of a running job": ([HIDDEN, *OLD_SHIM], said("RUNNING") | KILLED, "spare step-live"),
-    "an old shim's, of a suspended job": ([HIDDEN, *OLD_SHIM], said("SUSPENDED") | KILLED, "spare step-live"),
-    "an old shim's, of a job that is ending": ([HIDDEN, *OLD_SHIM], said("COMPLETING") | KILLED, "end hidden-task"),
 
     # Under `gpuleash run`
     "all that the command left": ([helper(100, of=0)], run(NOW), "end command-over"),

@@ -62,7 +62,7 @@ def test_a_broken_link_is_an_error_and_not_a_reason_to_read_the_next_file(site):
 
 
 def test_a_command_follows_the_slurm_conf_that_slurmd_gave_the_hooks(site, monkeypatch):
-    records.write_node(1.0, "n1", f"{site}/other/slurm.conf", True)
+    records.write_node(1.0, "n1", f"{site}/other/slurm.conf")
     assert settings_file.candidates()[1] == f"{site}/other/gpuleash.conf"
     monkeypatch.setenv("SLURM_SCRIPT_CONTEXT", "prolog_slurmd")
     assert settings_file.candidates()[1] == f"{site}/slurm/gpuleash.conf"

@@ -75,9 +75,13 @@ def doubt_about(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:
 def _sign_of_a_wanted_run(tree: Tree, snapshot: Snapshot) -> str | None:
     if any(each.process.ignores_hangup for each in tree):
         return IGNORES_SIGHUP
-    above_the_holders = (each.process for each in tree if each.devices and not each.process.devices)
-    daemons = (each for each in (tree[0].process, *above_the_holders) if not gpus.pinned_by(each, snapshot))
-    return IS_A_DAEMON if any(family.listens(each, snapshot) for each in daemons) else None
+    above_a_holder = {above.pid for each in tree if each.pins for above in snapshot.ancestors(each.process)}
+    launchers = (each.process for each in tree if each.process.pid in above_a_holder)
+    return IS_A_DAEMON if any(_listens_and_pins_nothing(each, snapshot) for each in launchers) else None
+
+
+def _listens_and_pins_nothing(process: Process, snapshot: Snapshot) -> bool:
+    return family.listens(process, snapshot) and not gpus.pinned_by(process, snapshot)
 
 
 def _doubt_about_its_gpu(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:

@@ -63,6 +63,7 @@ class Accounting:
 
     def note_signals(self, turn: Turn) -> None:
         """The history may forget them, since any sweep removes the notes on a process that has gone."""
+        self._signalled.update(each.leftover.process.key for each in turn.sent)
         keys = (each.process.key for each in turn.decisions)
         self._signalled.update(key for key in keys if self._history.get(key, TERM))
 
