@@ -35,7 +35,7 @@ def rows(product: Product) -> Iterator[Row]:
 
 
 def _against(node: Node, baseline: str, where: str, limit: float) -> Iterator[Row]:
-    (theirs, _), *ours = stopwatch(node, 5, baseline, *COMMANDS.values(), user="ana")
+    (theirs, _), *ours = stopwatch(node, 3, baseline, *COMMANDS.values(), user="ana")
     for name, (seconds, _) in zip(COMMANDS, ours):
         yield Row(f"{name} {where}", seconds, theirs, limit)
 

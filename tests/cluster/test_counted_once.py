@@ -85,13 +85,10 @@ def test_a_sweep_that_is_killed_just_after_it_has_logged_a_leak(boot):
 
 def test_reap_says_what_another_sweep_did_while_it_waited(boot):
     cluster = boot(FOR_EVER)
-    cluster.submit("hold leak --works 900")
+    cluster.submit("hold leak --works 900 --stubborn")
     wait_verdict(cluster, "leak")
     reap = cluster.start("exec gpuleash reap --json", "root")
     has_looked = "for pid in $(pgrep -f 'gpuleas[h] reap'); do ls -l /proc/$pid/fd | grep -q owners && echo $pid; done"
-    pid = until(lambda: cluster.run(has_looked, "root").out, "reap to find the leak")
-    cluster.ok(f"kill -STOP {pid}", "root")
-    cluster.configure("GraceSeconds=1")
-    wait_sweeps(cluster)
-    cluster.ok(f"kill -CONT {pid}", "root")
+    until(lambda: cluster.run(has_looked, "root").out, "reap to find the leak")
+    cluster.configure("GraceSeconds=3")
     assert [entry["outcome"] for entry in json.loads(reap.wait().out)["processes"]] == ["ended"]

@@ -270,7 +270,7 @@ def test_by_default_status_and_health_name_the_workers_and_an_engine_and_spare_t
         assert set(why) == {tuple(workers), (engine,), (live,)} and len(set(why.values())) == 3
         reap = {row["pid"]: row["reap"] for row in rows}
         assert reap[engine] == f"gpuleash reap --orphans --pid {engine}" and reap[live] is None
-        assert reap[workers[0]] == "gpuleash reap --orphans " + " ".join(f"--pid {pid}" for pid in workers)
+        assert reap[workers[0]] == "gpuleash reap --orphans --gpu 0"
     cluster.ok("gpuleash health && gpuleash health", "root")
     assert sorted(verdict["pid"] for verdict in cluster.log("verdict")) == sorted([*workers, engine])
     assert all(map(cluster.alive, workers)) and cluster.untouched("engine") and cluster.untouched("live")

@@ -33,7 +33,7 @@ def health(cluster):
 def test_the_epilog_drains_and_health_resumes_once_the_gpu_is_free(cluster):
     job = get_stuck(cluster)
     assert cluster.job_state(job) == "COMPLETED"
-    assert cluster.reason() == f"gpuleash: pid {cluster.pid('stuck')} of job {job} outlived SIGKILL on GPU 2"
+    assert cluster.reason() == f"gpuleash: pid {cluster.pid('stuck')} of job {job} outlived SIGKILL on GPU 4"
     assert (health(cluster), cluster.state()) == (1, "drained")
     come_loose(cluster)
     assert health(cluster) == 0

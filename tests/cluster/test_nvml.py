@@ -84,5 +84,5 @@ def test_when_nvml_fails_the_leak_still_goes_and_the_log_says_why_there_is_no_pr
 def test_memory_in_use_with_no_holder_is_reported_and_never_drained_on(boot):
     cluster = leak(boot, stuck1=20000)
     assert cluster.log("gpu")[0]["released"] is False
-    assert "GPU 1 has 20008 MiB in use, and no process" in cluster.ok("gpuleash health", "root")
+    assert "GPU 5 has 20008 MiB in use, and no process" in cluster.ok("gpuleash health", "root")
     assert cluster.reason() == "none"

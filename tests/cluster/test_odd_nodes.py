@@ -40,7 +40,7 @@ def test_under_a_subreaper_leaks_go_with_or_without_a_mark_and_live_orphans_stay
 def test_under_a_subreaper_a_dead_ranks_workers_and_a_users_orphans_go(boot):
     cluster = boot("ReapAt=rank GraceSeconds=1", slurmd=SUBREAPER)
     rank = "hold rank --attached --context thread --workers 2"
-    job = cluster.submit(f"{rank}; await go; hold engine --gpu 1; gpuleash reap --orphans; flock -xn /dev/nvidia1 true")
+    job = cluster.submit(f"{rank}; await go; hold engine; gpuleash reap --orphans; flock -xn /dev/nvidia0 true")
     cluster.kill(cluster.pid("rank"))
     until(lambda: not cluster.pinned(), "the workers to go", SOON)
     cluster.write("go", "")

@@ -22,6 +22,7 @@ def test_mode_off_does_nothing(boot):
     leak_and_wait(cluster)
     assert cluster.untouched("leak")
     assert cluster.ok("srun bash -c 'ulimit -Sx'") == "unlimited"
+    cluster.wait_gone()
     assert (cluster.log(), cluster.records()) == ([], [])
 
 

@@ -34,9 +34,7 @@ def test_status_says_whose_each_gpu_is_with_nvidia_smis_index(cluster):
     owners = [[(job["job"], job["user"]) for job in gpu["allocated"]] for gpu in gpus(cluster)]
     by_index = [[(first, "ana")], [(first, "ana")], [(second, "ben")], *[[]] * (GPUS - 3)]
     assert [owners[minor] for minor in MINORS] == by_index
-    assert re.search(
-        rf"GPU {THIRD_GPU}.*number 2 in nvidia-smi.*job {second} \(ben\)", cluster.ok("gpuleash status", "root")
-    )
+    assert re.search(rf"GPU 2: .*/dev/nvidia{THIRD_GPU}.*job {second} \(ben\)", cluster.ok("gpuleash status", "root"))
     cluster.ok(f"scancel {first} {second}", "root")
     cluster.wait_gone()
     assert not any(gpu["allocated"] for gpu in gpus(cluster))
@@ -75,7 +73,7 @@ def test_a_job_is_told_of_a_trespasser_on_its_gpu(cluster, how, first):
     greedy = cluster.pid("greedy")
     cluster.ok(first, "root")
     job = cluster.complete("true", "ben")
-    assert f"GPU {SECOND_GPU} is already held by pid {greedy}" in cluster.read(f"slurm-{job}.out")
+    assert f"GPU 1 is already held by pid {greedy}" in cluster.read(f"slurm-{job}.out")
 
 
 def test_a_step_on_another_gpu_of_its_own_job_is_no_trespasser(cluster):

@@ -144,7 +144,7 @@ def test_a_step_waits_for_its_own_gpus_only_and_says_so_while_it_does(boot):
         assert (done.code, lines_of_gpuleash(done.err)) == (0, [])
     waiting = cluster.start(f"{srun} flock -xn /dev/nvidia{SECOND_GPU} true")
     (line,) = until(lambda: lines_of_gpuleash(waiting.err), "the line")
-    assert "waiting" in line and "step 1.0" in line and f"(GPU {SECOND_GPU})" in line
+    assert "waiting" in line and "step 1.0" in line and "(GPU 1)" in line
     cluster.write("stop", "")
     assert waiting.wait().code == 0
     assert cluster.exists("leak.done")

@@ -7,7 +7,7 @@ def test_one_line_says_what_was_ended_why_and_how_to_keep_it(boot):
     done = boot("", {"KillWait": 30}).run("srun -Q hold leak --gpu 0,3 --workers 5")
     assert (done.code, done.out) == (0, "")
     (line,) = done.err.splitlines()
-    assert "6 processes that step 1.0 left behind (GPU 0, 3)" in line
+    assert "6 processes that step 1.0 left behind (GPU 0, 6)" in line
     assert line.endswith("To keep them until the job ends, set GPULEASH=job.")
 
 
@@ -53,4 +53,4 @@ def test_gpuleash_job_keeps_a_steps_daemon_until_the_job_ends(cluster, launch):
 def test_a_mistyped_option_is_refused_with_its_choices(cluster):
     done = cluster.run("srun --gpuleash=jbo true")
     assert done.code != 0
-    assert "--gpuleash takes job, step or rank" in done.err
+    assert "--gpuleash takes job, step, rank or parent" in done.err

@@ -7,6 +7,7 @@ import pytest
 from cluster.scenes import act, wait_sweeps
 from lab.node import MINORS
 from lab.nvml import steer
+from lab.waiting import until
 
 REAP = "gpuleash reap --orphans"
 CRASHED = "hold rank --attached --gpu 0 --workers 3 & await rank.pid; kill -KILL $!; wait"
@@ -20,6 +21,7 @@ def two_runs(node):
     """Ana's run on GPU 0 has crashed, and her run on GPU 1 is only detached. Both have every GPU open."""
     node.configure("GraceSeconds=1")
     node.ok(f"{NOHUP}; {CRASHED}")
+    until(lambda: "--gpu" in holders(node)[0][0]["reap"], "the workers to block")
     return node
 
 
@@ -41,8 +43,8 @@ def test_the_line_that_status_gives_frees_that_gpu_and_no_other(two_runs, user):
 def test_of_a_holder_that_it_leaves_it_says_why_and_what_would_end_it(two_runs):
     done = two_runs.run(f"{REAP} --gpu {MINORS.index(1)}")
     assert done.code == 1 and "it ignores SIGHUP" in done.out and "job" not in done.out
-    command = done.out.rpartition(": ")[2]
-    assert command == f"{REAP} --pid {two_runs.pid('nohup')}"
+    command = f"{REAP} --pid {two_runs.pid('nohup')}"
+    assert f": {command}\n" in f"{done.out}\n"
     two_runs.ok(command)
     assert not two_runs.pinned(1)
 

@@ -124,8 +124,8 @@ def test_memory_that_only_a_daemon_could_hold_is_pointed_out(node):
     nvml.add_nvml(node, stuck1=3000, held1=0, memory_error2=15)
     node.ok("hold persistenced --bare --gpu 1", "gpud")
     shown = node.ok("gpuleash status", "root")
-    assert len(re.findall(r"30\d\d MiB are in use, and no job or user", shown)) == 1
-    assert re.search("GPU 2: .*fallen off the bus", shown)
+    assert len(re.findall(r"30\d\d MiB are in use, and no user", shown)) == 1
+    assert re.search("GPU 4: .*fallen off the bus", shown)
 
 
 HELPER_ENDS_ONCE_IT_IS_READ = program_text(__file__, "helper_ends_once_it_is_read.py")
@@ -150,7 +150,7 @@ def test_a_wedged_process_neither_hangs_it_nor_hides_the_others(node):
     node.ok("stall-fs; hold healthy --gpu 1", "root")
     node.ok("hold wedged --gpu none")
     pid = node.pid("wedged")
-    node.ok(f"mount --bind /run/stall/file /proc/{pid}/task/{pid}/environ", "root")
+    node.ok(f"for file in /proc/{pid}/{{,task/{pid}/}}maps; do mount --bind /run/stall/file $file; done", "root")
     try:
         document = json.loads(node.ok("gpuleash status --json | cat", "root"))
     finally:
@@ -177,6 +177,10 @@ def test_a_name_that_the_locale_cannot_encode_is_spelled_out(node):
 def test_colour_is_for_terminals_only_and_a_narrow_one_loses_nothing(node):
     node.ok("hold plain")
     coloured = on_a_terminal(node, "gpuleash status")
-    assert "\x1b[33mreport" in coloured and "no job is known to have started it" in coloured
+    assert (
+        "\x1b[33mreport" in coloured
+        and "nothing shows that its run is over" in coloured
+        and "job" not in coloured.lower()
+    )
     assert "\x1b" not in on_a_terminal(node, "gpuleash status", NO_COLOR=1)
     assert "\x1b" not in on_a_terminal(node, "gpuleash status | cat", FORCE_COLOR=1)

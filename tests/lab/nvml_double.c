@@ -209,12 +209,12 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct
 		return knob("list_error", handle, 0);
 	for (unsigned i = 0; knob("host_pids", 0, 0) && i < found.count; i++)
 		found.pids[i] += PAST_ALL_PIDS;
-	if (knob("forgets_the_dead", 0, 0) && found.count && !is_running(found.pids[0]))
-		found.count = 0;
 	if (blamed) {
 		found.count = 1;
 		found.pids[0] = blamed;
 	}
+	if (knob("forgets_the_dead", 0, 0) && found.count && !is_running(found.pids[0]))
+		found.count = 0;
 	if ((*count = found.memory ? found.count : 0) > room)
 		return INSUFFICIENT_SIZE;
 	for (unsigned i = 0; i < *count; i++)

@@ -20,7 +20,7 @@ SHOW_START = "import sys; print(sys.path, sorted(sys.modules), sys.modules.get('
 
 def in_a_fork(node, python, paths=CONTEXT, first="", **env):
     """Returns what `paths` have become in a fork. Nothing else may differ, and nothing at all in its parent."""
-    node.write("forker.py", first + FORKER)
+    node.write("forker.py", f"{first}\n{FORKER}")
     done = node.run(f"{python} forker.py {paths}", **env)
     assert (done.code, done.err) == (0, "")
     fork, parent = map(json.loads, done.out.splitlines())

@@ -225,7 +225,7 @@ def test_the_block_is_left_even_if_a_holder_outlives_sigkill(node, program, slow
     """
     done = node.run(program(holder))
     assert done.out == "0 False"
-    assert "outlived SIGKILL (GPU 0)" in done.err
+    assert "outlived SIGKILL (/dev/nvidia0)" in done.err
 
 
 def test_a_killed_keeper_is_reported(node, program):

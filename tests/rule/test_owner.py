@@ -49,6 +49,10 @@ def said(*arguments, **facts):
     return HEALTH | {"answers": {1: answer(*arguments, **facts)}}
 
 
+def requeued(state, started):
+    return HEALTH | {"answers": {1: answer(state, started).but(restarts=1)}}
+
+
 def run(ended_at):
     return {"command": Command(pid=50, ended_at=ended_at)}
 
@@ -268,6 +272,14 @@ TABLE = {
     # Under `gpuleash run`
     "all that the command left": ([helper(100, of=0)], run(NOW), "end command-over"),
     "the same in a running step": ([process(ppid=11), *LIVE], run(NOW), "end command-over"),
+
+    "an earlier run's orphan, with no records": ([process(of=0, job=1)], requeued("RUNNING", 50.0), "end job-over"),
+    "or while its job waits to run again": ([process(of=0, job=1)], requeued("PENDING", None), "end job-over"),
+    "not while that run is still completing": (
+        [process(of=0, job=1)], requeued("COMPLETING", 50.0), "spare job-not-over",
+    ),
+    "nor by its count": ([process(of=0, job=1, restarts=1)], requeued("RUNNING", 50.0), "spare job-not-over"),
+    "nor by its start": ([process(of=0, job=1)], requeued("RUNNING", 20.0), "spare job-not-over"),
 
     "one that cannot be read, and that NVML lists": (
         [helper(100, unseen="denied"), *OVER], EPILOG | nvml({100: [0]}) | {"settings": {"scope": "gpu"}},

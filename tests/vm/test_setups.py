@@ -31,7 +31,7 @@ def test_the_next_step_and_the_next_job_find_the_gpu_free(site, setup):
     node = site(setup, "GraceSeconds=2")
     node.complete(f"srun hold first --workers 2; srun {GPU_IS_FREE} && hold second")
     node.complete(GPU_IS_FREE, "ben")
-    assert node.run("gpuleash doctor", "root").code == 0
+    node.ok("gpuleash doctor", "root")
 
 
 def test_a_clean_up_is_not_in_the_jobs_cgroup(site):

@@ -122,7 +122,7 @@ def _run(hook: Hook, caller: Caller) -> int:
 def _note_job(hook: Hook, chosen: settings.Settings) -> Job:
     """What slurmd has just said of the job. A Prolog's word is recorded here, and an Epilog's if it is needed."""
     env, recorded = os.environ, records.load(only_job=hook.job)
-    if not recorded.node:  # Once a boot.
+    if not (recorded.node or chosen.is_off):  # Once a boot.
         first_hook = hook.time if recorded.first_hook is None else recorded.first_hook
         _write(records.write_node, first_hook, hook.node, env.get("SLURM_CONF", ""))
     job = recorded.job(hook.job, hook.node) or Job(job=hook.job or 0, node=hook.node)

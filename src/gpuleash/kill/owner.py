@@ -201,15 +201,17 @@ def job_ended_at(run: JobRun, snapshot: Snapshot) -> float | None:
         return by_epilog
     if answer.over and not snapshot.live_steps(run.job):
         return LONG_AGO if answer.ended is None else answer.ended + 1  # The controller rounds down.
-    if _is_from_before_a_requeue(run, answer):
-        return answer.started
+    if requeued_at := _by_count_of_restarts(run, answer):
+        return requeued_at
     return _by_requeue(run, answer, snapshot) if _node_saw_it_begin(run, snapshot) else None
 
 
-def _is_from_before_a_requeue(run: JobRun, answer: JobAnswer) -> bool:
-    """An environment may lack the count of restarts, and two clocks may differ. So both have to show it."""
-    counts_fewer = run.restarts is not None and run.restarts < answer.restarts
-    return counts_fewer and run.during < (answer.started or LONG_AGO)
+def _by_count_of_restarts(run: JobRun, answer: JobAnswer) -> float | None:
+    """Returns a time by which an earlier run had ended. An environment may lack the count, so the times must agree."""
+    if answer.state not in ("PENDING", "RUNNING") or run.restarts is None or run.restarts >= answer.restarts:
+        return None
+    at = answer.started or answer.asked
+    return at if run.during < at else None
 
 
 def _by_epilog(run: JobRun, snapshot: Snapshot) -> float | None:

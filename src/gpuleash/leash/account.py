@@ -43,6 +43,8 @@ class Account:
             # What a process held cannot be read once it is exiting, which is when a GPU takes its time.
             if process.devices or ((process.unseen or process.exiting) and process.key not in self._devices):
                 self._devices[process.key] = process.devices or MAYBE_A_GPU
+        if turn.snapshot.memory:  # NVML has said which of its open GPUs each is on.
+            self._devices.update((each.process.key, each.pins) for each in turn.decisions if each.pins)
         self._signalled.update((each.leftover.process.key, each.kind) for each in turn.sent)
 
     def waiting_for(self, turn: Turn) -> str:

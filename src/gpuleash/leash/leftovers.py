@@ -84,7 +84,8 @@ class Leftovers(loop.Caller):
         if not self._at_first:
             self._at_first = {process.key: process for process in processes}
         # The holder may let go only later. What has been born since is a handler's helper, and needs no asking.
-        self._untold |= {each.key for each in processes if each.key in self._at_first and terms.untold(each)}
+        if not self._lingers:
+            self._untold |= {each.key for each in processes if each.key in self._at_first and terms.untold(each)}
         may_have_had = (each for each in processes if terms.gentle and not (each.forked or terms.untold(each)))
         is_running = any(process.key == self._account.command for process in processes)
         return Command(

@@ -63,10 +63,11 @@ class Devices:
         return path.startswith("/") and (not directory or (named and "/dev/" in f"{directory}/"))
 
     def may_be_in_maps(self, maps: bytes) -> bool:
-        """Returns whether the text of /proc/PID/maps has a path that may be a GPU's."""
+        """Returns whether the text of /proc/PID/maps has a GPU's inode, or a path under /dev that may be a GPU's."""
         if not (b"/dev/" in maps or b" /\n" in maps or b" (deleted)\n" in maps):
             return False
-        return any(self.may_be_one(os.fsdecode(line.split(None, 5)[-1])) for line in maps.splitlines())
+        paths = (os.fsdecode(line.split(None, 5)[-1]) for line in maps.splitlines() if b"/dev/" in line)
+        return any(inode + b" " in maps for inode in self._in_maps) or any(map(self.may_be_one, paths))
 
     def identify(self, path: str, info: os.stat_result) -> str | None:
         """The device's name under the node's /dev, or None if the file is no GPU."""

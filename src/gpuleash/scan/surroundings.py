@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuleash.model import Process
@@ -45,9 +45,21 @@ class Surroundings:
         if earlier and cpu is not None and earlier.cpu == cpu:
             return earlier
         links = _links(pid)
-        if not links or any(map(self._devices.may_be_one, links)) or self._may_have_one_mapped(pid):
+        if (
+            not links
+            or any(self._is_a_gpu(pid, fd, link) for link, fd in links.items())
+            or self._may_have_one_mapped(pid)
+        ):
             return Glance()
         return Glance(may_hold=False, pipes=_pipes(links), cpu=cpu)
+
+    def _is_a_gpu(self, pid: int, fd: str, link: str) -> bool:
+        try:
+            return self._devices.may_be_one(link) and bool(
+                self._devices.identify(link, os.stat(f"/proc/{pid}/fd/{fd}"))
+            )
+        except OSError:
+            return True
 
     def _may_have_one_mapped(self, pid: int) -> bool:
         try:
@@ -63,32 +75,31 @@ class Surroundings:
         return {pid for pid, each in self._glances.items() if not theirs.isdisjoint(each.pipes)}
 
 
-def _pipes(links: set[str]) -> frozenset[str]:
+def _pipes(links: Iterable[str]) -> frozenset[str]:
     return frozenset(link for link in links if link.startswith("pipe:"))
 
 
-def _links(pid: int) -> set[str]:
-    """Returns what its fds lead to, or nothing if they cannot be read at a glance."""
-    links = set[str]()
+def _links(pid: int) -> dict[str, str]:
+    """Returns what its fds lead to, each with one such fd, or nothing if they cannot be read at a glance."""
+    links = dict[str, str]()
     with contextlib.suppress(OSError):
         directory = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
         try:
             names = os.listdir(directory)
-            links = {os.readlink(name, dir_fd=directory) for name in names} if len(names) <= MOST_FDS else links
+            links = {os.readlink(name, dir_fd=directory): name for name in names} if len(names) <= MOST_FDS else links
         finally:
             os.close(directory)
     return links
 
 
 def _with_their_trees(pids: set[int], found: Mapping[int, Process]) -> set[int]:
-    """Returns these, what is above them, and all below the highest that may be one piece of work with any of them."""
-    above_us = {1, *proc.ancestors(os.getpid())}
-    above, tops = set[int](), set[int]()
-    for pid in pids:
-        line = _with_ancestors(pid, found)
-        above.update(line)
-        tops.update([each for each in line if found[each].uid == found[pid].uid and each not in above_us][-1:])
-    return above | _with_descendants(tops, found)
+    """Returns these, with all that is above or below them, and all that is below an orphan above them."""
+    above = {each for pid in pids for each in _with_ancestors(pid, found)}
+    above_us, adopters = set(proc.ancestors(os.getpid())), {1, proc.adopter()}
+    adopters.update(pid for pid in above if found[pid].name == "systemd")
+    orphans = {pid for pid in above - above_us - adopters if found[pid].ppid in adopters}
+    users = {found[pid].uid for pid in pids}
+    return above | _with_descendants(pids | {pid for pid in orphans if found[pid].uid in users}, found)
 
 
 def _with_ancestors(pid: int, found: Mapping[int, Process]) -> list[int]:
@@ -104,5 +115,12 @@ def _with_descendants(tops: set[int], found: Mapping[int, Process]) -> set[int]:
         children.setdefault(process.ppid, []).append(process.pid)
     tree = list(tops)
     for pid in tree:
-        tree += children.pop(pid, ())
+        tree += (child for child in children.pop(pid, ()) if not _has_a_terminal_of_its_own(child))
     return set(tree)
+
+
+def _has_a_terminal_of_its_own(pid: int) -> bool:
+    """Returns whether it is the top of a tmux pane or the like, and so no part of what is above it."""
+    with contextlib.suppress(OSError):
+        return bool((stat := proc.stat(pid)) and stat.terminal and stat.session == pid)
+    return False

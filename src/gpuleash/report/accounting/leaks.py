@@ -64,8 +64,10 @@ class Accounting:
     def note_signals(self, turn: Turn) -> None:
         """The history may forget them, since any sweep removes the notes on a process that has gone."""
         self._signalled.update(each.leftover.process.key for each in turn.sent)
-        keys = (each.process.key for each in turn.decisions)
-        self._signalled.update(key for key in keys if self._history.get(key, TERM))
+        for signal in turn.planned:  # Another sweep may send it, and tidy up, before this one looks again.
+            key = signal.leftover.process.key
+            if key not in self._present and (self._history.get(key, TERM) or signal.due < turn.snapshot.now + 1):
+                self._signalled.add(key)
 
     def _follow(self, leftover: Decision, snapshot: Snapshot) -> None:
         leak, process = self._leaks[leftover.owner_id], leftover.process
