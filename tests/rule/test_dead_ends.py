@@ -89,6 +89,7 @@ TABLE = {
     # Relatives
     "one whose maker lives": ([WRITER.but(ppid=101), process(101)], {}, {}),
     "or may be its maker": ([WRITER.but(ppid=101), process(101, program=None)], {}, {}),
+    "not if that is another user's": ([WRITER.but(ppid=101), helper(uid=0, program=None)], {}, {100: AT_ONCE}),
     "one under another program": ([WRITER.but(ppid=101), helper(program="/bin/bash")], {}, {100: AT_ONCE}),
     "one whose maker is stuck too": ([WRITER.but(ppid=101), WRITER.but(pid=101)], {}, {100: AT_ONCE, 101: AT_ONCE}),
     "one with a live child": ([WRITER, helper(ppid=100)], {}, {}),

@@ -43,7 +43,7 @@ def written_by(processes: Iterable[Process]) -> set[int]:
 def maker_of(process: Process, snapshot: Snapshot) -> Process | None:
     """The process that a fork is a copy of, if that is still its parent."""
     parent = snapshot.processes.get(process.ppid)
-    return parent if parent and parent.program in (process.program, None) else None
+    return parent if parent and parent.uid == process.uid and parent.program in (process.program, None) else None
 
 
 def inherited_sockets(snapshot: Snapshot) -> set[int]:
