@@ -708,7 +708,7 @@ class Turn(Frozen):
 
 
 def is_ordinary(uid: int, uid_min: int) -> bool:
-    """Whether `uid` is a person's."""
+    """Returns whether `uid` is a person's."""
     return uid >= uid_min and uid not in NOBODY_UIDS and uid not in DYNAMIC_USERS
 
 

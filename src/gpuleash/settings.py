@@ -78,7 +78,7 @@ def parse_all(files: dict[str, bytes], node: str = "", site: Site | None = None)
 
 
 def sets_mode(raw: bytes, node: str = "") -> bool:
-    """Whether the file has a Mode for the whole of that node."""
+    """Returns whether the file has a Mode for the whole of that node."""
     reading = _read(raw, "", node)
     return "mode" in reading.general | reading.this_node
 

@@ -190,7 +190,7 @@ def test_a_job_waits_for_an_ssh_rank_that_is_slow_to_exit(boot):
     cluster.kill(cluster.pid("rank"))
     until(lambda: "exiting" in holders(cluster)[0]["why"], "it to begin its exit")
     following = next_job(cluster)
-    cluster.wait_file("/run/gpuleash/prolog.ran")
+    until(lambda: cluster.run("pgrep -f 'prolog[.]py'", "root").code == 0, "the Prolog to wait")
     let_it_exit(cluster)
     assert following.wait().out == "free"
 

@@ -1,7 +1,6 @@
-"""What the shim records, arms and says. Each test takes a table through one cluster."""
+"""What the shim passes on, arms and says. Each test takes a table through one cluster."""
 
 import os
-import shlex
 
 import pytest
 
@@ -9,8 +8,6 @@ from cluster.scenes import precede_epilog_script
 from lab.cluster import has_cgroup_v1, slurm_release
 from lab.waiting import until
 
-# In a task: the record of its own step.
-OWN_RECORD = 'cat $(grep -lx "stepd=$PPID" /run/gpuleash/steps/*)'
 PARTITIONS = "PartitionName=calm Nodes=ALL State=UP\nPartitionName=shut Nodes=ALL State=DOWN"
 PLUGIN = """\
 #include <stdio.h>
@@ -20,15 +17,6 @@ PLUGIN = """\
 SPANK_PLUGIN(lab, 1)
 int slurm_spank_%s(spank_t spank, int argc, char **argv) { if (spank_remote(spank) == 1) { %s } return 0; }
 """
-
-
-def fields(record):
-    return dict(line.split("=", 1) for line in record.splitlines() if "=" in line)
-
-
-def recorded(cluster, launch):
-    """`launch` has {} where a task's command goes."""
-    return fields(cluster.ok(launch.format(f"bash -c {shlex.quote(OWN_RECORD)}")))
 
 
 def in_batch(script, options="", before=""):
@@ -54,9 +42,8 @@ def pause_steps(cluster, callback):
 
 
 def note_hooks(cluster, then="exit 0"):
-    """In place of each hook that the shim starts, keep its NAME.hook and the step's record as NAME.record."""
-    name = f"{cluster.home}/${{SLURM_SCRIPT_CONTEXT#gpuleash:}}"
-    keep = f"/bin/cat /run/gpuleash/steps/* >{name}.record; echo $GPULEASH_STEP >>{name}.hook"
+    """In place of each hook that the shim starts, keep what it was told as NAME.hook."""
+    keep = f"echo $GPULEASH_STEP >>{cluster.home}/${{SLURM_SCRIPT_CONTEXT#gpuleash:}}.hook"
     precede_epilog_script(cluster, f'[ -z "$GPULEASH_STEP" ] || {{ {keep}; {then}; }}')
 
 
@@ -82,15 +69,7 @@ def test_gpuleash_in_the_environment_outlasts_export_none(cluster):
         in_batch("unset GPULEASH; srun {}", "", "GPULEASH=rank"): "step",
     }
     for launch, wish in wishes.items():
-        assert (recorded(cluster, launch)["reap_at"] or "step") == wish, launch
-
-
-def test_a_step_records_its_own_gpus_or_none_or_that_it_cannot_tell(cluster):
-    assert recorded(cluster, in_batch("srun --gres=none {}", "--gres=gpu:2"))["gpus"] == ""
-    launcher = "--external-launcher" if slurm_release() >= (23, 11) else ""
-    assert len(recorded(cluster, in_batch(f"srun {launcher} {{}}", "--gres=gpu:2"))["gpus"].split(",")) == 2
-    add_plugin(cluster, "init", 'spank_unsetenv(spank, "SLURM_STEP_GPUS");')
-    assert recorded(cluster, in_batch("srun {}", "--gres=gpu:2"))["gpus"] == "?"
+        assert cluster.ok(launch.format("bash -c 'echo ${GPULEASH:-step}'")) == wish, launch
 
 
 def test_the_wait_after_a_step_ends_before_a_time_limit_that_only_the_task_is_told(boot):

@@ -20,7 +20,7 @@ DONE_FD = 3  # The shim waits for it to close.
 
 
 def is_slurms_call(arguments: list[str]) -> bool:
-    """Whether slurmd or the shim is running the script. When a person does, that proves nothing of any job."""
+    """Returns whether slurmd or the shim is running the script. When a person does, that proves nothing of any job."""
     return bool(os.environ.get("SLURM_SCRIPT_CONTEXT")) and os.geteuid() == 0 and "--dry-run" not in arguments
 
 

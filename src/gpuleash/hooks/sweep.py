@@ -72,7 +72,7 @@ class Sweep(loop.Caller):
             self.log.publish()
 
     def ask_controller(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot or, if there was anything to ask, a new one with the answers."""
+        """Returns the snapshot or, if there was anything to ask, a new one with the answers."""
         hook, quick = snapshot.hook, self.full.quick
         if not hook.unmarked:
             return snapshot
@@ -254,7 +254,7 @@ class Sweep(loop.Caller):
 
 
 def _needs_nvml(decision: Decision, snapshot: Snapshot) -> bool:
-    """Whether the decision, or what is said of it, depends on which GPUs the process pins."""
+    """Returns whether the decision, or what is said of it, depends on which GPUs the process pins."""
     hook = snapshot.hook
     if decision.settings.mode == "off":
         return False
@@ -290,14 +290,14 @@ def _may_have_missed_one(snapshot: Snapshot, last_found_at: float) -> bool:
 
 
 def _is_still_reading(turn: Turn) -> bool:
-    """Whether a process of the hook's job has so many fds that reading them takes several scans."""
+    """Returns whether a process of the hook's job has so many fds that reading them takes several scans."""
     hook = turn.snapshot.hook
     large = (each for each in turn.decisions if each.process.unseen == TOO_LARGE and each.job == hook.job)
     return any(turn.snapshot.now < hook.time + each.settings.kill_wait_seconds + SPARE_SECONDS for each in large)
 
 
 def _awaits_a_dead_end(turn: Turn) -> bool:
-    """Whether a process that this hook would end as a dead end is taking a while to show what it is."""
+    """Returns whether a process that this hook would end as a dead end is taking a while to show what it is."""
     hook = turn.snapshot.hook
     if turn.snapshot.now > hook.time + 2 * dead_ends.IDLE_SECONDS:
         return False
@@ -312,7 +312,7 @@ def _awaits_a_dead_end(turn: Turn) -> bool:
 
 
 def _is_worth_watching(decision: Decision, snapshot: Snapshot) -> bool:
-    """Whether to stay in the background for the sake of a process that is spared as things stand."""
+    """Returns whether to stay in the background for the sake of a process that is spared as things stand."""
     hook = snapshot.hook
     if decision.action != SPARE or decision.job != hook.job:
         return False

@@ -98,7 +98,7 @@ OF_SCRIPT = {
 
 
 def looks_at(step: Step, snapshot: Snapshot) -> bool:
-    """Whether the hook looks at the step's processes."""
+    """Returns whether the hook looks at the step's processes."""
     hook = snapshot.hook
     if hook.looks_at == ITS_STEP and step.id == hook.step:
         return True

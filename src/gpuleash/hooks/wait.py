@@ -16,7 +16,10 @@ TELL_SECONDS = 0.5  # Of the shim's wait, for one more scan and to tell the user
 
 
 def latest_release(snapshot: Snapshot) -> float:
-    """When the caller goes on, whatever is left. After a Prolog, the job's first step does the rest of the waiting."""
+    """Returns when the caller goes on, whatever is left.
+
+    After a Prolog, the job's first step does the rest of the waiting.
+    """
     hook, site = snapshot.hook, snapshot.site
     if hook.opens_job:
         seconds = SERIAL_SECONDS if site.serial else _well_within(site.srun_patience)
@@ -33,7 +36,7 @@ def _well_within(slurms_limit: float) -> float:
 
 
 def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
-    """Whether the hook's caller waits for the leftover that this signal is planned for."""
+    """Returns whether the hook's caller waits for the leftover that this signal is planned for."""
     leftover, waits_for = signal.leftover, snapshot.hook.waits_for
     if not is_coming(signal):
         return False
@@ -47,7 +50,7 @@ def is_in_the_way(signal: Signal, snapshot: Snapshot) -> bool:
 
 
 def may_soon_free_its_gpus(spared: Decision, nvml_is_awaited: bool, snapshot: Snapshot) -> bool:
-    """Whether a process that gets no signal, as things stand, is worth a wait all the same.
+    """Returns whether a process that gets no signal, as things stand, is worth a wait all the same.
 
     One that is in use may turn out not to be, once NVML has answered. One of no known job may be exiting.
     """
@@ -70,7 +73,9 @@ def _holds_up_an_epilog(signal: Signal, snapshot: Snapshot) -> bool:
 
 
 def _may_only_see_running_jobs(leftover: Decision, snapshot: Snapshot) -> bool:
-    """Whether NVML does not list it, and it pins only GPUs that running jobs have, whose memory that may well be."""
+    """Returns whether NVML does not list it, and it pins only GPUs that running jobs have, whose memory that may well
+    be.
+    """
     pinned = set(gpu_numbers(leftover.pins))
     if snapshot.memory is None or not pinned or gpus.where_listed(leftover.process, snapshot):
         return False

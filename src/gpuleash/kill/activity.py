@@ -24,7 +24,7 @@ class Watch:
         self._had_no_gpu: frozenset[Key] = frozenset()
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot, with what this scan and the earlier ones show. Call it once for each scan."""
+        """Returns the snapshot, with what this scan and the earlier ones show. Call it once for each scan."""
         now, processes = snapshot.now, snapshot.processes.values()
         activity = {key: each for key, each in self._activity.items() if now < each.seen_at + MISSED_SECONDS}
         for process in processes:
@@ -34,7 +34,7 @@ class Watch:
         return self._with_who_held_a_gpu(snapshot).but(activity=activity)
 
     def _with_who_held_a_gpu(self, snapshot: Snapshot) -> Snapshot:
-        """Of the step or the task that has just ended."""
+        """Returns the snapshot with which processes of the step or task that has just ended hold a GPU."""
         closed, earlier = list(filter(snapshot.occasion.has_just_ended, snapshot.processes.values())), self._had_no_gpu
         if self._held_at_first is None:
             self._held_at_first = frozenset(each.key for each in closed if each.devices)
@@ -43,12 +43,12 @@ class Watch:
 
 
 def of(process: Process, snapshot: Snapshot) -> Activity:
-    """A process that has not been watched counts as busy until now."""
+    """Returns what the process has been seen to do. A process that has not been watched counts as busy until now."""
     return snapshot.activity.get(process.key) or _first(process, snapshot.now)
 
 
 def has_worked(process: Process, snapshot: Snapshot) -> bool:
-    """Whether this sweep, or an earlier one, has seen it work."""
+    """Returns whether this sweep, or an earlier one, has seen it work."""
     return of(process, snapshot).has_worked or snapshot.note(process, WORKED) is not None
 
 
@@ -86,7 +86,7 @@ def _after(before: Activity, process: Process, now: float) -> Activity:
 
 
 def _is_working(before: Activity, process: Process, now: float) -> bool:
-    """What cannot be read counts as busy."""
+    """Returns whether it has worked since the last scan. What cannot be read counts as busy."""
     sampled_at, cpu = before.cpu_sample
     computes = process.cpu - cpu > BUSY_CPU_SHARE * max(now - sampled_at, 1)
     return computes or process.written > before.latest.written or process.waits_for_work or bool(process.unseen)

@@ -69,7 +69,10 @@ def _indexes_it_was_started_with(holder: Decision, users_jobs: list[Running], sn
 def _where_nobody_else_can_be(
     contested: set[int], holder: Decision, job: Running, running: dict[int, Running], snapshot: Snapshot
 ) -> set[int]:
-    """Where NVML does not list the holder, as in a pod, memory is taken for its own only if no running job's can be."""
+    """Returns those of the GPUs whose memory can only be the holder's.
+
+    Where NVML does not list the holder, as in a pod, memory is taken for its own only if no running job's can be.
+    """
     if not _had_started_nothing(job, holder, snapshot):
         return set()
     for other in running.keys() - {job.job}:

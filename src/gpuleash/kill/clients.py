@@ -36,7 +36,7 @@ class Clients:
         return list(filter(None, map(self._snapshot.sockets.get, process.sockets - self._inherited)))
 
     def _use_by(self, pid: int, socket: Socket, server: Decision) -> Use | None:
-        """Whether the process at the other end of the socket is a client, and is running work."""
+        """Returns whether the process at the other end of the socket is a client, and is running work."""
         snapshot, client = self._snapshot, self._snapshot.tree.get(pid)
         if client is None:  # It cannot be read, so it may be any running job's.
             return None if socket.outbound else self._any_job_of(server.process.uid)
@@ -60,7 +60,10 @@ class Clients:
 
 
 def _has_only_its_makers_sockets(leftover: Decision, snapshot: Snapshot) -> bool:
-    """Whether it is a worker that a crashed program forked. The other ranks hang on the sockets that it inherited."""
+    """Returns whether it is a worker that a crashed program forked.
+
+    The other ranks hang on the sockets that it inherited.
+    """
     process, step = leftover.process, leftover.step
     if not process.forked or process.leads_session:
         return False
@@ -76,13 +79,16 @@ def _holders_of_the_other_end(socket: Socket, snapshot: Snapshot) -> list[int]:
 
 
 def _share_a_running_step(client: Process, server: Decision, snapshot: Snapshot) -> bool:
-    """Between the tasks of a running step, it does not matter which end called."""
+    """Returns whether both are of one running step.
+
+    Between the tasks of a running step, it does not matter which end called.
+    """
     _, step = owner.step_of(client, snapshot) or (None, None)
     return step is not None and step.id in snapshot.live and step == server.step
 
 
 def _runs_on(client: Process, step: Step, server: Decision, snapshot: Snapshot) -> bool:
-    """Whether a process of that step is running work. Of the server's own step, only other tasks can be."""
+    """Returns whether a process of that step is running work. Of the server's own step, only other tasks can be."""
     if step != server.step or any(above.is_stepd for above in snapshot.ancestors(client)):
         return owner.job_ended_at(owner.run_of(step), snapshot) is None
     failed = {server.process.task, *(task for task, _, _ in step.failures)}

@@ -16,7 +16,7 @@ IDLE_SECONDS = 5.0  # The same, where there is any more doubt than that.
 
 
 def find(snapshot: Snapshot) -> dict[int, float]:
-    """By pid, when each dead end will have been shown to be one, if nothing changes."""
+    """Returns, by pid, when each dead end will have been shown to be one, if nothing changes."""
     inherited = family.inherited_sockets(snapshot)
     stuck = {pid: each for pid, each in snapshot.processes.items() if _is_blocked_fork(each, inherited, snapshot)}
     while may_go_on := _those_that_others_can_unblock(stuck, snapshot):
@@ -44,7 +44,9 @@ def _is_blocked_fork(process: Process, inherited: set[int], snapshot: Snapshot) 
 
 
 def _waits_on_its_makers_queue(process: Process, inherited: set[int], snapshot: Snapshot) -> bool:
-    """Whether it waits for a pipe or a lock, has both ends of a pipe, and has nothing of its own that could wake it."""
+    """Returns whether it waits for a pipe or a lock, has both ends of a pipe, and has nothing of its own that could
+    wake it.
+    """
     if not (process.blocked_reading or process.waits_for_lock) or not process.reads & process.writes:
         return False
     return not (process.leads_session or _has_a_context(process, snapshot)) and not family.has_a_connection(
@@ -57,7 +59,7 @@ def _has_a_context(process: Process, snapshot: Snapshot) -> bool:
 
 
 def _those_that_others_can_unblock(stuck: dict[int, Process], snapshot: Snapshot) -> set[int]:
-    """The pids among `stuck` that may be waiting for a process which is not among them."""
+    """Returns the pids among `stuck` that may be waiting for a process which is not among them."""
     if not stuck:
         return set()
     others = [process for pid, process in snapshot.processes.items() if pid not in stuck]
@@ -75,7 +77,7 @@ def _waits_only_on(process: Process, never_read: set[int], never_written: set[in
 
 
 def _with_a_live_relative(stuck: dict[int, Process], others: list[Process], snapshot: Snapshot) -> set[int]:
-    """The pids whose maker or child is not stuck, or in whose session is a process that cannot be read."""
+    """Returns the pids whose maker or child is not stuck, or in whose session is a process that cannot be read."""
     parents = {other.ppid for other in others if not other.exiting}
     unread = {(other.uid, other.session) for other in others if other.unseen}
     found = set()
@@ -95,6 +97,8 @@ def _shown_at(process: Process, pipe_is_full: bool, snapshot: Snapshot) -> float
 
 
 def is_dead_ranks_worker(process: Process, snapshot: Snapshot) -> bool:
-    """Whether an orphan is a fork that keeps another's CUDA context: it has nvidia-uvm open, and no context itself."""
+    """Returns whether an orphan is a fork that keeps another's CUDA context: it has nvidia-uvm open, and no context
+    itself.
+    """
     inherited_a_context = process.forked and "nvidia-uvm" in process.devices
     return inherited_a_context and not (process.leads_session or process.unseen or _has_a_context(process, snapshot))

@@ -17,7 +17,7 @@ Record = Callable[..., None]  # It takes an event's name, its message and its fi
 
 
 def is_grounds(survivor: Decision) -> bool:
-    """Whether it drains the node. A user can forge an environment, so only descent and the mark can."""
+    """Returns whether it drains the node. A user can forge an environment, so only descent and the mark can."""
     process = survivor.process
     holds_a_gpu = process.devices or (survivor.devices and (process.exiting or process.unseen))
     return bool(holds_a_gpu) and survivor.evidence in (DESCENT, MARK) and survivor.settings.drain
@@ -66,7 +66,10 @@ def _has_a_survivor(snapshot: Snapshot) -> bool:
 
 
 def _still_holds(reason: str, snapshot: Snapshot) -> bool:
-    """With /run lost, nothing but the drain's reason shows who the survivor is."""
+    """Returns whether the process that the drain's reason names still holds a GPU.
+
+    With /run lost, nothing but the drain's reason shows who the survivor is.
+    """
     found = re.search(r"pid (\d+)", reason)
     named = snapshot.processes.get(int(found[1])) if found else None
     return named is not None and bool(named.devices or named.unseen)

@@ -9,7 +9,7 @@ MPS_DAEMON = "nvidia-cuda-mps"  # The kernel cuts the name short.
 
 
 def unless_exempt(decision: Decision, snapshot: Snapshot) -> Decision:
-    """The decision, or one that spares the process because it is exempt, or may be."""
+    """Returns the decision, or one that spares the process because it is exempt, or may be."""
     if reason := _exemption(decision, snapshot):
         return decision.but(action=SPARE, evidence=EXEMPT, reason=reason, is_out_of_scope=False)
     if decision.action != END:
@@ -35,7 +35,10 @@ def _exemption(decision: Decision, snapshot: Snapshot) -> str | None:
 
 
 def _is_slurms(decision: Decision, snapshot: Snapshot) -> bool:
-    """Whether it is one of Slurm's daemons, or their helper. Under slurmstepd, so is all of root's but root's step."""
+    """Returns whether it is one of Slurm's daemons, or their helper.
+
+    Under slurmstepd, so is all of root's but root's step.
+    """
     if decision.process.uid != 0:
         return False
     for each in snapshot.with_ancestors(decision.process):
@@ -46,13 +49,13 @@ def _is_slurms(decision: Decision, snapshot: Snapshot) -> bool:
 
 
 def _is_exempt_user(decision: Decision, snapshot: Snapshot) -> list[bool | None]:
-    """For each entry of ExemptUsers, whether it means the process's user. None where that is not known."""
+    """Returns for each entry of ExemptUsers whether it means the process's user, or None if that is unknown."""
     answers = snapshot.exempt_as.get(decision.process.uid, {})
     return [answers.get(entry) for entry in decision.settings.exempt_users]
 
 
 def _runs_an_exempt_program(decision: Decision, snapshot: Snapshot) -> bool:
-    """Whether ExemptPrograms names its program or its script, or those of a process above it."""
+    """Returns whether ExemptPrograms names its program or its script, or those of a process above it."""
     named = decision.settings.exempt_programs
     paths = {*named, *(snapshot.real_paths.get(path, path) for path in named)}
     line = snapshot.with_ancestors(decision.process)
@@ -73,7 +76,10 @@ def _may_be_exempt(decision: Decision, snapshot: Snapshot) -> bool:
 
 
 def _is_a_system_daemon(decision: Decision, snapshot: Snapshot) -> bool:
-    """A system account's process goes only if it surely came from a job, or if it was asked for."""
+    """Returns whether it has to be spared as a system account's.
+
+    A system account's process goes only if it surely came from a job, or if it was asked for.
+    """
     surely_a_jobs = decision.evidence in (DESCENT, MARK)
     return not (snapshot.is_a_person(decision.process.uid) or surely_a_jobs or decision.asked_for)
 

@@ -9,7 +9,7 @@ from gpuleash.model import Process, Snapshot
 
 
 def families(processes: Collection[Process]) -> list[list[Process]]:
-    """The processes in groups. A parent and its child are in one group, and so are the two ends of a pipe."""
+    """Returns the processes in groups. A parent and its child are in one group, and so are the two ends of a pipe."""
     leaders = {process.pid: process.pid for process in processes}
 
     def leader_of(pid: int) -> int:
@@ -32,7 +32,7 @@ def families(processes: Collection[Process]) -> list[list[Process]]:
 
 
 def read_by(processes: Iterable[Process]) -> set[int]:
-    """The pipes whose read end any of them holds."""
+    """Returns the pipes whose read end any of them holds."""
     return set[int]().union(*(process.reads for process in processes))
 
 
@@ -41,13 +41,16 @@ def written_by(processes: Iterable[Process]) -> set[int]:
 
 
 def maker_of(process: Process, snapshot: Snapshot) -> Process | None:
-    """The process that a fork is a copy of, if that is still its parent."""
+    """Returns the process that a fork is a copy of, if that is still its parent."""
     parent = snapshot.processes.get(process.ppid)
     return parent if parent and parent.uid == process.uid and parent.program in (process.program, None) else None
 
 
 def inherited_sockets(snapshot: Snapshot) -> set[int]:
-    """The connections that several forks share, whose maker is gone. They were the maker's, and nobody serves them."""
+    """Returns the connections that several forks share, whose maker is gone.
+
+    They were the maker's, and nobody serves them.
+    """
     holders: Counter[int] = Counter()
     served: set[int] = set()
     for process in snapshot.processes.values():
@@ -60,7 +63,7 @@ def inherited_sockets(snapshot: Snapshot) -> set[int]:
 
 
 def has_a_connection(family: Iterable[Process], inherited: set[int], snapshot: Snapshot) -> bool:
-    """Whether any of them has a connection of its own to something outside the family."""
+    """Returns whether any of them has a connection of its own to something outside the family."""
     own = {inode for process in family for inode in process.sockets}
     for socket in filter(None, map(snapshot.sockets.get, own - inherited)):
         leads_outside = not own.issuperset(socket.peers) if socket.peers else not socket.listens

@@ -76,7 +76,10 @@ def _can_be_spared(leftover: Decision, snapshot: Snapshot) -> bool:
 def _with_what_they_run_or_call(
     uses: dict[int, Use], left: dict[int, Decision], connections: clients.Clients
 ) -> dict[int, Use]:
-    """A server needs its workers, and the daemons that it has called, as in Ray. It does not need its other clients."""
+    """Returns the uses, extended to all that those processes need.
+
+    A server needs its workers, and the daemons that it has called, as in Ray. It does not need its other clients.
+    """
     children: dict[int, list[int]] = {}
     for pid, each in left.items():
         children.setdefault(each.process.ppid, []).append(pid)
@@ -89,7 +92,10 @@ def _with_what_they_run_or_call(
 
 
 def _with_what_is_above(uses: dict[int, Use], left: dict[int, Decision], snapshot: Snapshot) -> dict[int, Use]:
-    """The processes above one that is in use stay too, with those of their helpers that pin nothing."""
+    """Returns the uses, extended upwards.
+
+    The processes above one that is in use stay too, with those of their helpers that pin nothing.
+    """
     lines = {pid: [each.pid for each in snapshot.ancestors(left[pid].process) if each.pid in left] for pid in left}
     above = {other: use for pid, use in uses.items() for other in lines[pid]}
     helpers = {pid: above[line[-1]] for pid, line in lines.items() if line and line[-1] in above and not left[pid].pins}
@@ -107,7 +113,10 @@ def _other_work(leftover: Decision, running: dict[int, Running], snapshot: Snaps
 
 
 def _steps_beside(own: Step, snapshot: Snapshot) -> list[Work]:
-    """The batch script's GPUs are all the job's, so they set nothing apart from the step that has ended."""
+    """Returns the job's steps that were running when this one ended.
+
+    The batch script's GPUs are all the job's, so they set nothing apart from the step that has ended.
+    """
     beside = [] if own.id in snapshot.live else snapshot.live_steps(own.job)
     return [
         Work(

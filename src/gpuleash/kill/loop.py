@@ -47,11 +47,11 @@ class Caller:
         raise NotImplementedError
 
     def with_gpu_memory(self, snapshot: Snapshot, decisions: Sequence[Decision]) -> Snapshot:
-        """The same snapshot, or one that also has NVML's word, if these decisions show that it is needed."""
+        """Returns the same snapshot, or one that also has NVML's word, if these decisions show that it is needed."""
         return snapshot
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
-        """The same processes, with their clients, the settings and the records as they are now."""
+        """Returns the same processes, with their clients, the settings and the records as they are now."""
         return snapshot
 
     def take_note(self, turn: Turn) -> None:
@@ -126,7 +126,7 @@ class Loop:
                 self._history.drop(key, SEEN)
 
     def _take_on(self, decisions: list[Decision], snapshot: Snapshot) -> list[Decision]:
-        """Note what this scan has found, and return the leftovers that this sweep has the lock for.
+        """Returns the leftovers that this sweep has the lock for, once it has noted what this scan found.
 
         One sweep has an owner's lock, and it alone signals, logs and counts that owner's leftovers.
         """
@@ -171,7 +171,10 @@ class Loop:
             history.add(key, GRACE_BEGAN, time=leftover.since)
 
     def _due(self, planned: list[Signal], snapshot: Snapshot) -> list[Signal]:
-        """Parents come before their children, and otherwise the newest first."""
+        """Returns the signals to send now, in order.
+
+        Parents come before their children, and otherwise the newest first.
+        """
 
         def order(signal: Signal) -> tuple[int, float]:
             return len(snapshot.ancestors(signal.leftover.process)), -signal.leftover.process.started
@@ -185,7 +188,10 @@ class Loop:
         return leftover.owner_id in self._history.locked and not (key in self.refused or self._history.get(key, KILL))
 
     def _signal(self, turn: Turn) -> Turn:
-        """All that can be slow comes before the last check. It can put a signal off by one turn, and no more."""
+        """Returns the turn, once its signals have been sent.
+
+        All that can be slow comes before the last check. It can put a signal off by one turn, and no more.
+        """
         snapshot, due, was_stale = turn.snapshot, list(turn.due), self._was_stale
         self._caller.take_note(turn)
         if not was_stale:
@@ -210,7 +216,10 @@ class Loop:
         )
 
     def _has_outlived_sigkill(self, leftover: Decision, now: float) -> bool:
-        """A driver can take long to free a large context."""
+        """Returns whether it has outlived SIGKILL by KillWaitSeconds.
+
+        A driver can take long to free a large context.
+        """
         sigkill, wait = self._history.get(leftover.process.key, KILL), leftover.settings.kill_wait_seconds
         if not (leftover.devices or leftover.process.unseen or leftover.process.exiting):
             wait = min(wait, NO_GPU_KILL_WAIT_SECONDS)
@@ -223,7 +232,10 @@ class Loop:
         )
 
     def _pause(self, turn: Turn, longest: float) -> float:
-        """Scans come fast after a signal, and ever more slowly from then on."""
+        """Returns the seconds until the next scan.
+
+        Scans come fast after a signal, and ever more slowly from then on.
+        """
         snapshot = turn.snapshot
         # Only speed catches a process that keeps changing its pid.
         if self._was_stale or (self._timing.has_seen_a_grace_end and not snapshot.settled):

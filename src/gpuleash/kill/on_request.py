@@ -85,7 +85,10 @@ def _listens_and_pins_nothing(process: Process, snapshot: Snapshot) -> bool:
 
 
 def _doubt_about_its_gpu(tree: Tree, request: Request, snapshot: Snapshot) -> str | None:
-    """A job's own orphan is on that job's GPUs, so only `--gpu` can miss it."""
+    """Returns GPU_UNKNOWN if it may be on a GPU that the caller did not mean.
+
+    A job's own orphan is on that job's GPUs, so only `--gpu` can miss it.
+    """
     if request.job and request.job == job_of(tree[0]) and not request.names_a_gpu:
         return None
     if request.gpus is None:
@@ -94,7 +97,10 @@ def _doubt_about_its_gpu(tree: Tree, request: Request, snapshot: Snapshot) -> st
 
 
 def _is_surely_on(wanted: frozenset[int], holder: Decision, snapshot: Snapshot) -> bool:
-    """Every rank and every monitor has all GPUs open. So NVML has to list it, or it can be nowhere else."""
+    """Returns whether the holder is known to be on one of those GPUs.
+
+    Every rank and every monitor has all GPUs open. So NVML has to list it, or it can be nowhere else.
+    """
     process = holder.process
     if listed := gpus.where_listed(process, snapshot):
         return not wanted.isdisjoint(listed)

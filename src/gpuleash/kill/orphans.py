@@ -60,7 +60,10 @@ def _orphan_at_or_above(holder: Process, decisions: Mapping[int, Decision], snap
 
 
 def _is_a_system_service(top: Process, holder: Process, whose: Decision, snapshot: Snapshot) -> bool:
-    """Every service is PID 1's child. Those such as DCGM use no CUDA, and those such as sshd only start what does."""
+    """Returns whether a system account's process is a service, and so no orphan.
+
+    Every service is PID 1's child. Those such as DCGM use no CUDA, and those such as sshd only start what does.
+    """
     if snapshot.is_a_person(top.uid) or whose.job or snapshot.command:
         return False
     uses_cuda = "nvidia-uvm" in holder.devices or bool(holder.blocked_writing)

@@ -51,7 +51,10 @@ class End(Frozen):
 
 
 def step_of(process: Process, snapshot: Snapshot) -> tuple[int, Step | None] | None:
-    """The evidence and the step, if descent or the mark names one. A slurmstepd may have no record, and so no step."""
+    """Returns the evidence and the step, if descent or the mark names one.
+
+    A slurmstepd may have no record, and so no step.
+    """
     for above in snapshot.ancestors(process):
         if above.is_stepd:
             return DESCENT, snapshot.step_under(above)
@@ -60,7 +63,7 @@ def step_of(process: Process, snapshot: Snapshot) -> tuple[int, Step | None] | N
 
 
 def owner_of(process: Process, snapshot: Snapshot) -> Owner | None:
-    """The owner that descent or the mark shows. For a process that has neither, see unmarked.py."""
+    """Returns the owner that descent or the mark shows. For a process that has neither, see unmarked.py."""
     if snapshot.command:
         return Owner(kind=COMMAND, evidence=DESCENT)
     if not (found := step_of(process, snapshot)):
@@ -77,7 +80,7 @@ def run_of(step: Step) -> JobRun:
 
 
 def _kind_of_owner(process: Process, evidence: int, step: Step, snapshot: Snapshot) -> str:
-    """Whether a process that a step started belongs to its task, to the step, or to the whole job."""
+    """Returns the kind of owner of a process that a step started: its task, the step, or the whole job."""
     if step.id in snapshot.live:
         if evidence == DESCENT:
             return HIDDEN_TASK if _slurms_sigkill_missed(process, step, snapshot) else STEP
@@ -92,7 +95,9 @@ def _task_has_failed(process: Process, step: Step, snapshot: Snapshot) -> bool:
 
 
 def is_kept_for_job(step: Step, snapshot: Snapshot) -> bool:
-    """Whether all that the step leaves is the job's: by GPULEASH=job or ReapAt=job, or as a script's or a shell's."""
+    """Returns whether all that the step leaves is the job's: by GPULEASH=job or ReapAt=job, or as a script's or a
+    shell's.
+    """
     record = snapshot.records.job(step.job, step.node)
     return step.keep or bool(record and record.keep) or snapshot.settings_of(step.job, step).reap_at == "job"
 
@@ -106,7 +111,9 @@ def reap_at(steps: list[Step], settings: Settings) -> str:
 
 
 def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
-    """Whether the process goes when its step or task does: it pinned a GPU at that moment, or follows one that did."""
+    """Returns whether the process goes when its step or task does: it pinned a GPU at that moment, or follows one that
+    did.
+    """
     if is_kept_for_job(step, snapshot):
         return False
     if was_or_follows_a_leftover(process, snapshot):
@@ -119,13 +126,19 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
 
 
 def _pins_a_gpu(process: Process, snapshot: Snapshot) -> bool:
-    """A monitor does not. A worker that has inherited a CUDA context does, even if NVML no longer lists its rank."""
+    """Returns whether it pins a GPU.
+
+    A monitor does not. A worker that has inherited a CUDA context does, even if NVML no longer lists its rank.
+    """
     is_a_worker = process.forked and "nvidia-uvm" in process.devices and not process.leads_session
     return is_a_worker or bool(gpus.pinned_by(process, snapshot))
 
 
 def _held_it_at_the_end(holder: Process, snapshot: Snapshot) -> bool:
-    """Once srun has returned, the job may ask a daemon of that step to open a GPU, or to start a holder."""
+    """Returns whether it had its GPU when its step or task ended.
+
+    Once srun has returned, the job may ask a daemon of that step to open a GPU, or to start a holder.
+    """
     if holder.key in snapshot.had_no_gpu:
         return False
     if snapshot.occasion.came_late:  # Nobody saw who held a GPU when the step ended, but a worker has from its birth.
@@ -136,7 +149,9 @@ def _held_it_at_the_end(holder: Process, snapshot: Snapshot) -> bool:
 
 
 def was_or_follows_a_leftover(process: Process, snapshot: Snapshot) -> bool:
-    """Whether a sweep has found it to be one, or it is a holder that one respawned, or a SIGTERM handler's helper."""
+    """Returns whether a sweep has found it to be one, or it is a holder that one respawned, or a SIGTERM handler's
+    helper.
+    """
     if snapshot.note(process, SEEN):
         return True
     for above in snapshot.ancestors(process):
@@ -153,7 +168,10 @@ def _slurms_sigkill_missed(process: Process, step: Step, snapshot: Snapshot) -> 
 
 
 def is_hidden_from_linuxproc(process: Process, snapshot: Snapshot) -> bool:
-    """linuxproc drops a name with white space and a dead first thread, with all below them, and spares its own name."""
+    """Returns whether Slurm's signals miss the process.
+
+    linuxproc drops a name with white space and a dead first thread, with all below them, and spares its own name.
+    """
     if process.name == "slurmstepd":
         return True
     for each in snapshot.with_ancestors(process):
@@ -165,7 +183,7 @@ def is_hidden_from_linuxproc(process: Process, snapshot: Snapshot) -> bool:
 
 
 def ended_at(owner: Owner, snapshot: Snapshot) -> End | None:
-    """When the owner ended, or None unless it is known to have."""
+    """Returns when the owner ended, or None unless it is known to have."""
     if owner.kind == UNKNOWN:
         return None
     if snapshot.command:
@@ -194,7 +212,10 @@ def _ended_within_its_job(owner: Owner, step: Step, snapshot: Snapshot) -> End |
 
 
 def job_ended_at(run: JobRun, snapshot: Snapshot) -> float | None:
-    """When that run of the job ended, or None unless it is known to have. Nothing else says that a job is over."""
+    """Returns when that run of the job ended, or None unless it is known to have.
+
+    Nothing else says that a job is over.
+    """
     by_epilog = None if snapshot.occasion.needs_the_controller else _by_epilog(run, snapshot)
     answer = snapshot.answers.get(run.job)
     if by_epilog is not None or answer is None or answer.asked < run.during:
@@ -222,7 +243,10 @@ def _by_epilog(run: JobRun, snapshot: Snapshot) -> float | None:
 
 
 def _by_requeue(run: JobRun, answer: JobAnswer, snapshot: Snapshot) -> float | None:
-    """For a run whose Epilog was lost: the job waits again, or the node and the controller both saw a later run."""
+    """Returns when a requeued run ended whose Epilog was lost, or None.
+
+    The job waits again, or the node and the controller both saw a later run.
+    """
     if answer.state == "PENDING":
         return None if snapshot.live_steps(run.job) else answer.asked
     record = snapshot.records.job(run.job, run.node)
@@ -237,7 +261,7 @@ def _has_a_step_from_before(time: float, run: JobRun, snapshot: Snapshot) -> boo
 
 
 def _node_saw_it_begin(run: JobRun, snapshot: Snapshot) -> bool:
-    """Whether a Prolog or a step had begun that run. A job that is PENDING may never have run at all."""
+    """Returns whether a Prolog or a step had begun that run. A job that is PENDING may never have run at all."""
     record = snapshot.records.job(run.job, run.node)
     beginnings = [step.born for step in snapshot.records.steps_of(run.job)]
     if record is None:
@@ -246,7 +270,7 @@ def _node_saw_it_begin(run: JobRun, snapshot: Snapshot) -> bool:
 
 
 def running_jobs(snapshot: Snapshot) -> dict[int, Running]:
-    """The jobs that have been on this node, and are not known to be over."""
+    """Returns the jobs that have been on this node, and are not known to be over."""
     runs = [(run_of(step), step.uid) for step in snapshot.records.steps.values()]
     for record in snapshot.records.every_job():
         if record.began and record.uid is not None:

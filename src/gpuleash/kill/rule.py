@@ -31,7 +31,7 @@ from gpuleash.scan import gpus
 
 
 def decide(snapshot: Snapshot) -> list[Decision]:
-    """One decision for each of the snapshot's processes."""
+    """Returns one decision for each of the snapshot's processes."""
     running = owner.running_jobs(snapshot)
     decisions = _by_owners(running, snapshot)
     for pid, decision in decisions.items():
@@ -48,7 +48,7 @@ def decide(snapshot: Snapshot) -> list[Decision]:
 
 
 def _by_owners(running: dict[int, Running], snapshot: Snapshot) -> dict[int, Decision]:
-    """By pid, what follows from each process's owner alone."""
+    """Returns, by pid, what follows from each process's owner alone."""
     processes, dead_end_at = snapshot.processes, dead_ends.find(snapshot)
     owners = {pid: found for pid, process in processes.items() if (found := owner.owner_of(process, snapshot))}
     owners |= unmarked.owners([process for pid, process in processes.items() if pid not in owners], running, snapshot)
@@ -83,14 +83,20 @@ def _by_owner(process: Process, whose: Owner, dead_end_at: float, snapshot: Snap
 
 
 def _is_in_scope(decision: Decision, snapshot: Snapshot) -> bool:
-    """Under Scope=gpu, a job's end takes only holders, what supervises them, and what follows from those."""
+    """Returns whether it goes with its job.
+
+    Under Scope=gpu, a job's end takes only holders, what supervises them, and what follows from those.
+    """
     if decision.settings.scope == "all" or decision.devices or decision.pins:
         return True
     return owner.was_or_follows_a_leftover(decision.process, snapshot)
 
 
 def _start_of_grace(decision: Decision, end: owner.End, snapshot: Snapshot) -> float:
-    """Its owner's end. One that was its step's leftover gets no second grace when the job ends."""
+    """Returns when its grace began, which is at its owner's end.
+
+    One that was its step's leftover gets no second grace when the job ends.
+    """
     seen = snapshot.note(decision.process, SEEN)
     if end.at is None:
         return seen.time if seen else snapshot.occasion.time
@@ -100,7 +106,7 @@ def _start_of_grace(decision: Decision, end: owner.End, snapshot: Snapshot) -> f
 
 
 def _while_its_owner_runs(decision: Decision, snapshot: Snapshot) -> Decision:
-    """The process is spared, and this says why."""
+    """Returns a decision that spares the process, and says why."""
     if decision.step:
         return _while_its_job_runs(decision, decision.step, snapshot)
     if decision.evidence == DESCENT:
@@ -159,7 +165,10 @@ def _goes_with(above: Decision, holder: Decision) -> bool:
 
 
 def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
-    """ReapAt=rank. In a running step nobody knows how a rank ended, so its workers go only if they are dead ends."""
+    """Returns the decision, or one that ends a dead rank's worker under ReapAt=rank.
+
+    In a running step nobody knows how a rank ended, so its workers go only if they are dead ends.
+    """
     if not (_is_or_was_a_worker(decision, snapshot) and counts_dead_ranks(decision, snapshot)):
         return decision
     seen = snapshot.note(decision.process, SEEN)
@@ -169,7 +178,10 @@ def _if_dead_rank(decision: Decision, snapshot: Snapshot) -> Decision:
 
 
 def _is_or_was_a_worker(decision: Decision, snapshot: Snapshot) -> bool:
-    """One that is exiting after its SIGTERM shows no fds, while the driver frees its GPU."""
+    """Returns whether it is a dead rank's worker.
+
+    One that is exiting after its SIGTERM shows no fds, while the driver frees its GPU.
+    """
     process = decision.process
     if decision.is_in_a_running_step and decision.action != END and process.forked and process.exiting:
         return snapshot.note(process, TERM) is not None
@@ -222,7 +234,10 @@ def _spare_what_is_in_use(
 
 
 def _with_new_grace(decision: Decision, snapshot: Snapshot) -> Decision:
-    """The grace of a leftover that was in use begins when it no longer is."""
+    """Returns the decision, with the start of its grace.
+
+    The grace of a leftover that was in use begins when it no longer is.
+    """
     if decision.action != END or not snapshot.note(decision.process, IN_USE):
         return decision
     freed = snapshot.note(decision.process, NO_LONGER_IN_USE)

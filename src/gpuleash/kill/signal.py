@@ -15,7 +15,10 @@ from gpuleash.node.history import History
 
 
 def last_check(due: Sequence[Signal], snapshot: Snapshot, reread: Snapshot) -> list[Signal]:
-    """Those of the signals that the settings, the records and the connections still allow. This can only spare."""
+    """Returns those of the signals that the settings, the records and the connections still allow.
+
+    This can only spare.
+    """
     if _what_is_reread(reread) == _what_is_reread(snapshot):
         return list(due)
     allowed = {decision.process.key for decision in rule.decide(reread) if decision.enforced}
@@ -84,7 +87,7 @@ class Sender:
 
 
 def _is_fatal(due: Signal) -> bool:
-    """Whether the process cannot handle the signal. A client can no longer save once MPS has stopped it."""
+    """Returns whether the process cannot handle the signal. A client can no longer save once MPS has stopped it."""
     return due.kind == KILL or due.leftover.process.handles_term is False
 
 

@@ -30,7 +30,10 @@ def with_how_its_owner_ended(leftover: Decision, snapshot: Snapshot) -> Decision
 
 
 def _under_run(leftover: Decision, command: Command) -> Decision:
-    """What holds no GPU may be a filter for a holder's output, so a request that it missed is not made good."""
+    """Returns the decision, with what `gpuleash run` knows of the signals that reached the process.
+
+    What holds no GPU may be a filter for a holder's output, so a request that it missed is not made good.
+    """
     pid = leftover.process.pid
     is_the_work = bool(leftover.devices) or pid == command.pid or not command.left_a_holder
     return leftover.but(
@@ -48,7 +51,10 @@ def was_asked_to_stop(step: Step, snapshot: Snapshot) -> bool:
 
 
 def _its_task_crashed(leftover: Decision, step: Step) -> bool:
-    """What a job has kept from one of its steps is the job's, and only the batch script's crash is the job's own."""
+    """Returns whether the task that started it crashed.
+
+    What a job has kept from one of its steps is the job's, and only the batch script's crash is the job's own.
+    """
     if leftover.owner.kind == owner.JOB and step.name != "batch":
         return False
     return any(_fatal_signal(status) in CRASHES for task, status, _ in step.failures if task == leftover.process.task)
@@ -60,7 +66,10 @@ def _fatal_signal(wait_status: int) -> int:
 
 
 def _start_of_grace(leftover: Decision, step: Step, snapshot: Snapshot) -> float:
-    """A job that has been warned runs on, and its save may take as long as nobody needs the GPU."""
+    """Returns when its grace began, or NEVER if it has yet to.
+
+    A job that has been warned runs on, and its save may take as long as nobody needs the GPU.
+    """
     if began := snapshot.note(leftover.process, GRACE_BEGAN):
         return began.time
     if (job_ended := owner.job_ended_at(owner.run_of(step), snapshot)) is not None:

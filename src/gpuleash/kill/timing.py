@@ -59,7 +59,7 @@ class Timing:
         self._overdue_since: dict[tuple[int, float], float] = {}  # By owner and end of grace: the first scan after it.
 
     def plan(self, decisions: list[Decision], snapshot: Snapshot) -> list[Signal]:
-        """The next signal for each leftover that is enforced."""
+        """Returns the next signal for each leftover that is enforced."""
         leftovers = {each.process.pid: each for each in decisions if each.enforced}
         if not leftovers:
             return []
@@ -74,7 +74,7 @@ class Timing:
         ]
 
     def _families(self, decisions: list[Decision], snapshot: Snapshot) -> dict[int, Family]:
-        """By pid, what its family's clock says."""
+        """Returns, by pid, what its family's clock says."""
         inherited, found = family.inherited_sockets(snapshot), dict[int, Family]()
         for members in _grouped(decisions):
             keys = {each.process.key for each in members}
@@ -94,7 +94,7 @@ class Timing:
             self._overdue_since.setdefault((leftover.owner_id, leftover.grace_ends), snapshot.now)
 
     def overdue_since(self, leftover: Decision) -> float:
-        """When this sweep first saw that the grace was up."""
+        """Returns when this sweep first saw that the grace was up."""
         return self._overdue_since.get((leftover.owner_id, leftover.grace_ends), NEVER)
 
     @property
@@ -142,7 +142,10 @@ class Timing:
         return due if kin.is_forgotten_server else max(due, self._after_holders(leftover))
 
     def _after_holders(self, leftover: Decision) -> float:
-        """What holds no GPU may be taking the output of the job's holders, so it outlasts them by a little."""
+        """Returns the earliest time for its signal.
+
+        What holds no GPU may be taking the output of the job's holders, so it outlasts them by a little.
+        """
         if leftover.devices:
             return LONG_AGO
         wait = min(AFTER_HOLDERS_SECONDS, leftover.settings.grace_seconds)
@@ -150,7 +153,7 @@ class Timing:
 
 
 def _is_a_program_with_a_handler(process: Process) -> bool:
-    """A fork may only have inherited its maker's."""
+    """Returns whether it handles SIGTERM and is no fork. A fork may only have inherited its maker's."""
     return bool(process.handles_term) and not process.forked
 
 
@@ -169,7 +172,10 @@ def _time_to_act_ends(leftover: Decision, snapshot: Snapshot) -> float | None:
 
 
 def _after_its_launchers_turn(due: float, leftover: Decision, above: list[Decision], snapshot: Snapshot) -> float:
-    """A launcher such as torchrun passes its SIGTERM on, so the top of a tree gets one first, and alone."""
+    """Returns when its SIGTERM is due, or NEVER while a launcher above it has yet to get one.
+
+    A launcher such as torchrun passes its SIGTERM on, so the top of a tree gets one first, and alone.
+    """
     theirs = snapshot.note(leftover.process, TERM_ABOVE)
     launchers_turns = list(filter(None, (_time_to_act_ends(each, snapshot) for each in above)))
     if theirs is None:
@@ -183,7 +189,7 @@ def _after_its_launchers_turn(due: float, leftover: Decision, above: list[Decisi
 
 
 def _users_of_gpus(snapshot: Snapshot) -> dict[int, set[int]]:
-    """By GPU, the uids whose running jobs are known to have been given it."""
+    """Returns, by GPU, the uids whose running jobs are known to have been given it."""
     users: dict[int, set[int]] = {}
     for running in owner.running_jobs(snapshot).values():
         for gpu in gpus.given_to_job(running.job, snapshot) or ():
@@ -192,7 +198,10 @@ def _users_of_gpus(snapshot: Snapshot) -> dict[int, set[int]]:
 
 
 def _takes_another_users_gpu(leftover: Decision, given: dict[int, set[int]], snapshot: Snapshot) -> bool:
-    """Such as a `python train.py &` that was still importing when its job ended."""
+    """Returns whether it opened a GPU of another user's job after its own job had ended.
+
+    Such as a `python train.py &` that was still importing when its job ended.
+    """
     process = leftover.process
     if leftover.ended != owner.JOB or not process.devices or _opened_its_gpu_at(process, snapshot) <= leftover.since:
         return False
@@ -200,13 +209,19 @@ def _takes_another_users_gpu(leftover: Decision, given: dict[int, set[int]], sna
 
 
 def _opened_its_gpu_at(process: Process, snapshot: Snapshot) -> float:
-    """The earliest that it can have, or when it was seen to. A fork or a holder's child may only have inherited it."""
+    """Returns the earliest that it can have, or when it was seen to.
+
+    A fork or a holder's child may only have inherited it.
+    """
     inherited = process.forked or any(above.devices for above in snapshot.ancestors(process))
     return max(activity.of(process, snapshot).opened_gpu_at, LONG_AGO if inherited else process.started)
 
 
 def _grouped(decisions: list[Decision]) -> list[list[Decision]]:
-    """The families. Each is of one job. What that job still keeps can be part of one, and a running task cannot."""
+    """Returns the families.
+
+    Each is of one job. What that job still keeps can be part of one, and a running task cannot.
+    """
     by_job: dict[int | None, dict[int, Decision]] = {}
     for each in decisions:
         if each.action == END or each.evidence not in (EXEMPT, DESCENT):
@@ -219,7 +234,7 @@ def _grouped(decisions: list[Decision]) -> list[list[Decision]]:
 
 
 def _judge(members: list[Decision], inherited: set[int], snapshot: Snapshot) -> Family:
-    """When a family that has done no work is finished."""
+    """Returns when a family that has done no work is finished."""
     processes = [each.process for each in members]
     if any(each.may_have_had_request or each.sigterm_at is not None for each in members):
         return Family(finished_at=NEVER)
@@ -236,7 +251,9 @@ def _only_listens(members: list[Decision], snapshot: Snapshot) -> bool:
 
 
 def _idle_for_long_enough_at(processes: list[Process], snapshot: Snapshot) -> float:
-    """A thread that waits for a CPU may be about to work, or only to wake. The next scan will show which.
+    """Returns when they will all have been idle for long enough, or NEVER.
+
+    A thread that waits for a CPU may be about to work, or only to wake. The next scan will show which.
 
     One that is blocked writing to a pipe waits for its reader, and so is idle only if that is in the family.
     """

@@ -26,7 +26,7 @@ NOBODYS = Owner(kind=owner.UNKNOWN, evidence=NO_EVIDENCE)
 
 
 def owners(processes: list[Process], running: dict[int, Running], snapshot: Snapshot) -> dict[int, Owner]:
-    """By pid, the owner of each of these processes."""
+    """Returns, by pid, the owner of each of these processes."""
     by_environment, by_start = _by_environment(processes, snapshot), _by_start(processes, running, snapshot)
     return {
         process.pid: _by_cgroup(process, snapshot)
@@ -39,7 +39,7 @@ def owners(processes: list[Process], running: dict[int, Running], snapshot: Snap
 
 
 def is_orphan(process: Process, snapshot: Snapshot) -> bool:
-    """Whether the process is known to have lost the parent that started it."""
+    """Returns whether the process is known to have lost the parent that started it."""
     parent = snapshot.tree.get(process.ppid)
     if parent is None or parent.uid != process.uid:
         return process.ppid in snapshot.adopters
@@ -55,7 +55,10 @@ def _may_have_started(parent: Process, child: Process) -> bool:
 
 
 def _by_cgroup(process: Process, snapshot: Snapshot) -> Owner | None:
-    """Slurm has put it there, as pam_slurm_adopt does with a rank that came over ssh."""
+    """Returns the job whose cgroup it is in, or None.
+
+    Slurm has put it there, as pam_slurm_adopt does with a rank that came over ssh.
+    """
     if not (process.cgroup and process.job and snapshot.is_a_person(process.uid)):
         return None
     record = snapshot.records.job(process.job)
@@ -70,7 +73,10 @@ def _by_cgroup(process: Process, snapshot: Snapshot) -> Owner | None:
 
 
 def _by_environment(processes: list[Process], snapshot: Snapshot) -> dict[int, Owner]:
-    """An orphan that names a job is that job's with all below it, if they hold a GPU and have no terminal."""
+    """Returns by pid the jobs that SLURM_JOB_ID names.
+
+    An orphan that names a job is that job's with all below it, if they hold a GPU and have no terminal.
+    """
     trees: dict[int, list[Process]] = {}
     for process in processes:
         if orphan := _orphan_above(process, snapshot):
@@ -102,21 +108,26 @@ def _job_named_by(orphan: Process, snapshot: Snapshot) -> Owner | None:
 
 
 def _is_contradicted(orphan: Process, snapshot: Snapshot) -> bool:
-    """Whether the job is of another cluster, or the name of a damaged record gives the orphan's mark to another."""
+    """Returns whether the job is of another cluster, or the name of a damaged record gives the orphan's mark to
+    another.
+    """
     if orphan.cluster and snapshot.occasion.cluster and orphan.cluster != snapshot.occasion.cluster:
         return True
     return snapshot.records.damaged.get(orphan.step_id, orphan.job) != orphan.job
 
 
 def _may_be_hidden(orphan: Process, job: int, snapshot: Snapshot) -> bool:
-    """With PrivateData=jobs, the controller answers for another user's job as it does for a forgotten one."""
+    """Returns whether the job may still run, unseen.
+
+    With PrivateData=jobs, the controller answers for another user's job as it does for a forgotten one.
+    """
     answer = snapshot.answers.get(job)
     is_anothers = snapshot.occasion.user is not None and orphan.job_uid not in (None, orphan.uid)
     return is_anothers and answer is not None and answer.ended is None
 
 
 def _began_before_the_end(run: JobRun, snapshot: Snapshot) -> bool:
-    """Whether a process that began at `run.during` did so before the job's end, if it has one yet."""
+    """Returns whether a process that began at `run.during` did so before the job's end, if it has one yet."""
     record, answer = snapshot.records.job(run.job, run.node), snapshot.answers.get(run.job)
     if answer is None or (record and run.during <= (record.ended or 0)):
         return True
@@ -126,14 +137,20 @@ def _began_before_the_end(run: JobRun, snapshot: Snapshot) -> bool:
 
 
 def _latest_run_had_its_epilog(record: Job | None, answer: JobAnswer) -> bool:
-    """The controller calls a job COMPLETING until its Epilog has returned on every node."""
+    """Returns whether the job's latest run has had its Epilog here.
+
+    The controller calls a job COMPLETING until its Epilog has returned on every node.
+    """
     if record is None or record.ended is None or record.awaits_epilog:
         return False
     return answer.started is not None and answer.started < record.ended
 
 
 def _latest_possible_end(answer: JobAnswer, epilog_was_lost: bool, snapshot: Snapshot) -> float:
-    """Once hooks were running, an Epilog would have recorded the exact end of any job that left something."""
+    """Returns the latest time at which a process can have begun in the job.
+
+    Once hooks were running, an Epilog would have recorded the exact end of any job that left something.
+    """
     before_hooks = answer.asked if snapshot.records.first_hook is None else snapshot.records.first_hook
     if answer.ended is None:  # The controller has forgotten the job.
         return before_hooks
@@ -145,7 +162,10 @@ def _latest_possible_end(answer: JobAnswer, epilog_was_lost: bool, snapshot: Sna
 
 
 def _by_start(processes: list[Process], running: dict[int, Running], snapshot: Snapshot) -> dict[int, Owner]:
-    """A holder, with what would respawn it, belongs to the jobs that its user had here when it began."""
+    """Returns by pid the owners under Unowned=adopt.
+
+    A holder, with what would respawn it, belongs to the jobs that its user had here when it began.
+    """
     runs: dict[int, dict[int, JobRun]] = {}  # By pid and job.
     for holder in (each for each in processes if each.devices and each.uid in snapshot.jobs_of):
         line = _with_respawners(holder, snapshot)
@@ -157,7 +177,7 @@ def _by_start(processes: list[Process], running: dict[int, Running], snapshot: S
 
 
 def _with_respawners(holder: Process, snapshot: Snapshot) -> list[Process]:
-    """The holder and its user's processes above it, short of a login that holds no GPU."""
+    """Returns the holder and its user's processes above it, short of a login that holds no GPU."""
     line = [holder]
     for above in snapshot.ancestors(holder):
         if above.uid != holder.uid or above.pid not in snapshot.processes:
@@ -177,7 +197,10 @@ def _is_a_login(process: Process, snapshot: Snapshot) -> bool:
 
 
 def _adoptable(line: list[Process], snapshot: Snapshot) -> list[Process]:
-    """The line, up to the last process that surely began during a job. Nothing, if it works for an older holder."""
+    """Returns the line, up to the last process that surely began during a job.
+
+    Nothing, if it works for an older holder.
+    """
     count = max((at + 1 for at, process in enumerate(line) if _surely_had_a_job(process, snapshot)), default=0)
     return [] if any(older.devices for older in line[count:]) else line[:count]
 
@@ -200,7 +223,10 @@ def _running_for(uid: int, running: dict[int, Running]) -> list[JobRun]:
 
 
 def _runs_not_over_at_its_start(process: Process, snapshot: Snapshot) -> list[JobRun]:
-    """Of its user's jobs: those that the controller lists here, and those that only an Epilog's record remembers."""
+    """Returns the runs of its user's jobs that were not over when it began.
+
+    Those are what the controller lists here, and what only an Epilog's record remembers.
+    """
     jobs = set(snapshot.jobs_of[process.uid])
     for record in snapshot.records.every_job():
         if record.uid == process.uid and record.began and process.started < (record.ended or 0):
@@ -210,7 +236,7 @@ def _runs_not_over_at_its_start(process: Process, snapshot: Snapshot) -> list[Jo
 
 
 def _start_of(job: int, snapshot: Snapshot) -> tuple[float, float]:
-    """The earliest and the latest that the job can have begun on this node."""
+    """Returns the earliest and the latest that the job can have begun on this node."""
     record, answer = snapshot.records.job(job, snapshot.occasion.node), snapshot.answers.get(job)
     prolog, started = record.began if record else None, answer.started if answer else None
     if started is None:
@@ -221,7 +247,7 @@ def _start_of(job: int, snapshot: Snapshot) -> tuple[float, float]:
 
 
 def _adopter(runs: list[JobRun], snapshot: Snapshot) -> Owner | None:
-    """It is named after the job that ends last."""
+    """Returns an owner that ends with the last of these runs, or None if there are none."""
 
     def end(run: JobRun) -> float:
         known = owner.job_ended_at(run, snapshot)
@@ -237,7 +263,10 @@ def _adopter(runs: list[JobRun], snapshot: Snapshot) -> Owner | None:
 
 
 def _by_history(process: Process, running: dict[int, Running], snapshot: Snapshot) -> Owner | None:
-    """gpuleash's own SIGTERM may have ended the process above this one, which was the evidence for both."""
+    """Returns the job for which a sweep sent SIGTERM to it or to a process above it, or None.
+
+    gpuleash's own SIGTERM may have ended the process above this one, which was the evidence for both.
+    """
     sigterm = _sigterm_to_its_line(process, snapshot)
     if sigterm is None or sigterm.job is None:
         return None
@@ -251,7 +280,10 @@ def _sigterm_to_its_line(process: Process, snapshot: Snapshot) -> Note | None:
 
 
 def _by_user(process: Process, running: dict[int, Running], snapshot: Snapshot) -> Owner:
-    """Under Unowned=reap, a holder may stay for as long as its user has any job on the node."""
+    """Returns its user's jobs as its owner under Unowned=reap, and otherwise nobody.
+
+    Under Unowned=reap, a holder may stay for as long as its user has any job on the node.
+    """
     is_holder = process.devices or (process.exiting and _sigterm_to_its_line(process, snapshot))
     was_asked_about = process.uid in snapshot.jobs_of and process.started < snapshot.jobs_asked_at
     if not (is_holder and was_asked_about and snapshot.settings_of(None).unowned == "reap"):

@@ -51,7 +51,10 @@ class Relay:
         return not shared
 
     def is_echo(self, number: int) -> bool:
-        """Whether others than the holder have had this one too. A hearing answers for one copy, or one burst."""
+        """Returns whether others than the holder have had this one too.
+
+        A hearing answers for one copy, or one burst.
+        """
         heard = self._last_heard(number)
         if proc.now() > heard + (BURST_SECONDS if self._matched.get(number) == heard else MATCH_SECONDS):
             return False
@@ -76,7 +79,7 @@ class Relay:
         return any(self._last_heard(number) > -math.inf for number in numbers)
 
     def was_left_out(self, pid: int, fatal: int) -> bool:
-        """Whether the command has died of a request to stop that this process did not get.
+        """Returns whether the command has died of a request to stop that this process did not get.
 
         Ctrl-C misses a rank in a session of its own, and a script starts its background jobs with SIGINT and SIGQUIT
         ignored. A trainer that ignores only SIGINT may have had it, and be saving.
@@ -127,7 +130,7 @@ class Warnings:
             self._senders.setdefault(mail.number, set()).add(mail.sender)
 
     def explain(self, number: int) -> bool:
-        """Whether the holder's copies came from Slurm, or from a wrapper that Slurm has just told."""
+        """Returns whether the holder's copies came from Slurm, or from a wrapper that Slurm has just told."""
         others = self._senders.pop(number, set())
         return not others or (others <= {*self._ancestors} and proc.now() < self._warned + MATCH_SECONDS)
 

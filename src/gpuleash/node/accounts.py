@@ -25,7 +25,7 @@ def uid_min() -> int:
 
 
 def owns_subuid(uid: int, name: str, subuid: int) -> bool:
-    """Whether /etc/subuid gives `subuid` to the user, for their rootless containers: `ana:100000:65536`."""
+    """Returns whether /etc/subuid gives `subuid` to the user, for their rootless containers: `ana:100000:65536`."""
     try:
         with open("/etc/subuid", "rb") as file:
             rows = [line.strip().split(b":") for line in file]
@@ -36,12 +36,12 @@ def owns_subuid(uid: int, name: str, subuid: int) -> bool:
 
 
 def is_slurms(uid: int) -> bool:
-    """Whether the node's own account `slurm` has this uid. Debian gives it 64030, far above UID_MIN."""
+    """Returns whether the node's own account `slurm` has this uid. Debian gives it 64030, far above UID_MIN."""
     return _slurm_entry("/etc/passwd")[2:3] == [b"%d" % uid]
 
 
 def is_slurms_group(gid: int) -> bool:
-    """Whether the node's own group `slurm` has this gid, and no other member."""
+    """Returns whether the node's own group `slurm` has this gid, and no other member."""
     return _slurm_entry("/etc/group")[2:] in ([b"%d" % gid, b""], [b"%d" % gid, b"slurm"])
 
 

@@ -151,7 +151,7 @@ class _Reading:
         return all(each.flags & proc.PF_EXITING for each in self._threads().values())
 
     def _can_build_on(self, earlier: _Reading) -> bool:
-        """Whether that look read all that this one wants, and the main thread has slept ever since."""
+        """Returns whether that look read all that this one wants, and the main thread has slept ever since."""
         slept = self.facts["wakes"] is not None and self.facts["wakes"] == earlier.facts["wakes"]
         return slept and earlier._complete and earlier._wants_environ == self._wants_environ
 

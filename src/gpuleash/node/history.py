@@ -59,7 +59,7 @@ class History:
         return self.notes.get((*key, kind))
 
     def living(self, kind: str) -> dict[int, Note]:
-        """By pid, the notes of one kind on processes that are alive."""
+        """Returns, by pid, the notes of one kind on processes that are alive."""
         return {name[0]: note for name, note in self.notes.items() if name[2] == kind and proc.is_alive(*name[:2])}
 
     def add(
@@ -97,7 +97,10 @@ class History:
             records.remove(f"{records.ROOT}/claims/{name}")
 
     def lock(self, owner: int) -> bool:
-        """Whether this sweep is the one that signals and logs for that owner. The kernel frees a dead one's lock."""
+        """Returns whether this sweep is the one that signals and logs for that owner.
+
+        The kernel frees a dead one's lock.
+        """
         try:
             if self._shared and owner not in self.locked:
                 if self._locks is None:  # Only root can open it, so no user can hold a lock.

@@ -65,7 +65,7 @@ class Client:
 
 
 def clients_among(holders: Sequence[Process], notice: Callable[[str], None]) -> dict[int, Client]:
-    """By pid, those of the holders that an MPS server lists."""
+    """Returns, by pid, those of the holders that an MPS server lists."""
     if not programs.find(CONTROL):
         return {}
     found, pids, patience = {}, {holder.pid for holder in holders}, Patience()

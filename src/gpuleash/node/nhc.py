@@ -19,7 +19,7 @@ PASSED = (b"Health Check completed successfully", b"node-mark-online")
 
 
 def has_failed_since(time: float) -> bool:
-    """Whether NHC's latest run failed, and came after that Unix time. False where its log does not say."""
+    """Returns whether NHC's latest run failed, and came after that Unix time. False where its log does not say."""
     tails: list[bytes] = []
 
     def read() -> None:

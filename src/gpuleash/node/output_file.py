@@ -35,7 +35,7 @@ class Append:
             self._child.ask()
 
     def is_over(self) -> bool:
-        """Whether it has succeeded, failed or run out of time. This does not wait."""
+        """Returns whether it has succeeded, failed or run out of time. This does not wait."""
         if self._child and (self._child.has_answered() or proc.now() > self._deadline):
             self.wait()
         return self._child is None

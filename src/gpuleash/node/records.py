@@ -229,7 +229,7 @@ def note_run(script: str) -> None:
 
 
 def last_run(script: str) -> float | None:
-    """When the prolog, epilog or health script last ran, in Unix time."""
+    """Returns when the prolog, epilog or health script last ran, in Unix time."""
     try:
         return os.lstat(f"{ROOT}/{script}.ran").st_mtime
     except OSError:

@@ -63,7 +63,7 @@ class Controller:
         return answers
 
     def jobs_on(self, node: str) -> dict[int, dict[int, JobAnswer]]:
-        """By uid, the jobs that have or lately had the node."""
+        """Returns, by uid, the jobs that have or lately had the node."""
         asked = proc.now()
         found: dict[int, dict[int, JobAnswer]] = {}
         for row in map(JobRow._make, self._ask("jobs_on", node)):

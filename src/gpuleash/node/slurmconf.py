@@ -102,7 +102,7 @@ def _last(among: list[Line], key: str) -> str:
 
 
 def constrains_devices(conf: str) -> bool:
-    """Whether a device cgroup holds each job to its GPUs' files."""
+    """Returns whether a device cgroup holds each job to its GPUs' files."""
     asked = _last(_beside(conf, "cgroup.conf"), "constraindevices").lower() in ("yes", "true", "up", "1")
     return asked and "cgroup" in _last(list(lines(conf)), "taskplugin").lower()
 
@@ -148,7 +148,7 @@ def _configured_gres(main: list[Line], node: str) -> str | None:
 
 
 def _has_several_types(configured: str | None, gres: list[dict[str, str]]) -> bool:
-    """Whether the node may have GPUs of two types, as in `Gres=gpu:a100:2,gpu:1g.10gb:7`."""
+    """Returns whether the node may have GPUs of two types, as in `Gres=gpu:a100:2,gpu:1g.10gb:7`."""
     if configured is None and autodetects(gres):
         return True
     entries = [entry for entry in (configured or "").lower().split(",") if entry.startswith("gpu:")]

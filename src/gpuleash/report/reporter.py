@@ -54,7 +54,7 @@ class Reporter:
             self._accounting.count(turn, but=pinning, last=False)
 
     def holds_up_the_caller(self, waited_for: Collection[Key], turn: Turn) -> bool:
-        """Whether there is yet a line to write, or memory to confirm as free, whichever sweep is to do that."""
+        """Returns whether there is yet a line to write, or memory to confirm as free, whichever sweep is to do that."""
         now, present = turn.snapshot.now, {each.process.key for each in turn.decisions}
         uncounted = [key for key in waited_for if key not in present and self._history.get(key, LOGGED[True])]
         unconfirmed = [key for key in uncounted if now < self._gone_at.setdefault(key, now) + RELEASE_SECONDS + 1]

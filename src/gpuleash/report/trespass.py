@@ -9,7 +9,7 @@ from gpuleash.scan import gpus
 
 
 def find(decisions: Iterable[Decision], running: Mapping[int, Running], snapshot: Snapshot) -> dict[Key, set[int]]:
-    """By process, those GPUs. Where anything is unknown, nobody is accused."""
+    """Returns, by process, those GPUs. Where anything is unknown, nobody is accused."""
     given = {job: gpus.given_to_job(job, snapshot) for job in running}
     found = {}
     for decision in decisions:

@@ -27,7 +27,10 @@ class Connections:
         return snapshot.but(sockets=found, clients=clients | self._other_clients(tree, snapshot), tree=tree)
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot, with the clients that have called since. On a busy node a scan is seconds old by its signal."""
+        """Returns the snapshot, with the clients that have called since.
+
+        On a busy node a scan is seconds old by its signal.
+        """
         if not any(socket.listens for socket in snapshot.sockets.values()):
             return snapshot
         processes = {pid: _with_new_sockets(each) for pid, each in snapshot.processes.items()}
@@ -59,7 +62,7 @@ class Connections:
                 self._holders[inode] += filter(None, [identified(pid)])
 
     def _other_clients(self, tree: dict[int, Process], snapshot: Snapshot) -> dict[int, tuple[int, ...]]:
-        """By inode, the holders that the scan is not about. They are added to `tree`, with their ancestors."""
+        """Returns, by inode, the holders that the scan is not about. They are added to `tree`, with their ancestors."""
         may_be_unread = self._some_are_unread or any(each.unseen for each in snapshot.processes.values())
         clients: dict[int, tuple[int, ...]] = {}
         for inode, holders in self._holders.items():
@@ -100,7 +103,7 @@ def _is_in_a_task(process: Process, snapshot: Snapshot) -> bool:
 
 
 def identified(pid: int) -> Process | None:
-    """The process with its mark and its start time, if it lives and can be read."""
+    """Returns the process with its mark and its start time, if it lives and can be read."""
     with contextlib.suppress(OSError):
         stat, process = proc.stat(pid), proc.process(pid, proc.mark_of(pid) or 0)
         return process.but(start=stat.start) if stat and process and not process.dead else None

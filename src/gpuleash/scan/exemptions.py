@@ -57,7 +57,7 @@ class Exemptions:
                 self._groups[entry] = grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
 
     def _means(self, entry: str, process: Process, snapshot: Snapshot) -> bool | None:
-        """Whether the entry means the process's user, or None if that cannot be known."""
+        """Returns whether the entry means the process's user, or None if that cannot be known."""
         account = self._users.get(str(process.uid))
         name = account.pw_name if account else snapshot.slurms_name_for(process.uid)
         if entry.startswith("@"):

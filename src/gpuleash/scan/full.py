@@ -58,12 +58,12 @@ class FullScan:
         return self._with_the_rest(self.with_gpu_memory(snapshot))
 
     def with_gpu_memory(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot, with NVML's latest reading, if it has been asked."""
+        """Returns the snapshot, with NVML's latest reading, if it has been asked."""
         memory = self._listed.memory(self.nvml.latest, snapshot)
         return snapshot.but(memory=memory, smi_numbers=self.nvml.smi_numbers())
 
     def reread(self, snapshot: Snapshot) -> Snapshot:
-        """The same processes, with their clients, the settings and the records as they are now."""
+        """Returns the same processes, with their clients, the settings and the records as they are now."""
         snapshot = self._connections.reread(snapshot)
         self._read_settings()
         return self._with_the_rest(self.quick.read_records(snapshot))

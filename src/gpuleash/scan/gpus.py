@@ -26,7 +26,10 @@ def pinned_by(process: Process, snapshot: Snapshot) -> frozenset[str]:
 
 
 def pinned_while_exiting(process: Process, job: int | None, snapshot: Snapshot) -> frozenset[str]:
-    """The same for a process that shows no fds any more. It may have held any GPU of `job`, if that is given."""
+    """Returns the same for a process that shows no fds any more.
+
+    It may have held any GPU of `job`, if that is given.
+    """
     given = frozenset[int]() if job is None else given_to_job(job, snapshot)
     held = snapshot.devices if given is None else _named(given)
     return _pinned_among(held, process, snapshot)
@@ -59,12 +62,12 @@ def where_listed(process: Process, snapshot: Snapshot) -> frozenset[int]:
 
 
 def is_listed(process: Process, snapshot: Snapshot) -> bool:
-    """Whether NVML lists memory under the process's own pid."""
+    """Returns whether NVML lists memory under the process's own pid."""
     return snapshot.memory is not None and process.pid in snapshot.memory.listed
 
 
 def given_to_job(job: int | None, snapshot: Snapshot) -> frozenset[int] | None:
-    """The GPUs that Slurm gave the job on this node, or None if that is not known."""
+    """Returns the GPUs that Slurm gave the job on this node, or None if that is not known."""
     return devices_of(indexes_of_job(job, snapshot), snapshot.site)
 
 
@@ -95,12 +98,15 @@ def _is_known(step: Step) -> bool:
 
 
 def given_to_step(step: Step, snapshot: Snapshot) -> frozenset[int] | None:
-    """The GPUs that Slurm gave the step on this node. Where the step does not say, it may have all of its job's."""
+    """Returns the GPUs that Slurm gave the step on this node.
+
+    Where the step does not say, it may have all of its job's.
+    """
     return devices_of(step.gpus, snapshot.site) if _is_known(step) else given_to_job(step.job, snapshot)
 
 
 def given_to_caller(snapshot: Snapshot) -> frozenset[int] | None:
-    """The GPUs of the step or the job that the hook is about."""
+    """Returns the GPUs of the step or the job that the hook is about."""
     if step := snapshot.hook_step:
         return given_to_step(step, snapshot)
     given = given_to_job(snapshot.hook.job, snapshot)
@@ -120,7 +126,7 @@ def is_on_the_callers_gpus(leftover: Decision, snapshot: Snapshot) -> bool:
 
 
 def devices_of(indexes: str | None, site: Site) -> frozenset[int] | None:
-    """The GPUs that Slurm's "0,2" stands for. None if that is not known, or if Slurm hands out no GPUs."""
+    """Returns the GPUs that Slurm's "0,2" stands for. None if that is not known, or if Slurm hands out no GPUs."""
     if indexes is None or UNKNOWN_GPUS in indexes:
         return None
     numbers, minors = slurm_indexes(indexes), site.minors or ()

@@ -39,7 +39,7 @@ class QuickScan:
         self.known = seen_by(self.known.hook.but(**facts), self.known)
 
     def read_records(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot, with the records as they are now."""
+        """Returns the snapshot, with the records as they are now."""
         recorded = records.load()
         recorded = recorded.but(steps=_steps(recorded, snapshot.hook), jobs=_jobs(recorded, self._told, snapshot.hook))
         live = frozenset(step.id for step in recorded.steps.values() if _is_live(step, recorded, snapshot.hook))
@@ -104,7 +104,10 @@ class QuickScan:
         return {pid: _with_its_cgroups_job(each, snapshot.records) for pid, each in examined.items()}
 
     def _one_is_slipping_away(self, examined: dict[int, Process], snapshot: Snapshot) -> bool:
-        """Whether a process of what has ended began to exit during this scan. It may have left a child unseen."""
+        """Returns whether a process of what has ended began to exit during this scan.
+
+        It may have left a child unseen.
+        """
         for process in self.walk.found.values():
             its_step_has_ended = snapshot.marked_step(process) and process.step_id not in snapshot.live
             began_to_exit = _began_to_exit(self._earlier.get(process.pid), examined.get(process.pid))

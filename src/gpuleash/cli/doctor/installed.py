@@ -76,7 +76,10 @@ def _weak_points(setup: NodeSetup) -> list[str]:
 
 
 def _may_be_weak(path: Path) -> bool:
-    """Whether it is worth a closer look. A symlink is, and an ACL that lets anyone write shows in the group's bit."""
+    """Returns whether it is worth a closer look.
+
+    A symlink is, and an ACL that lets anyone write shows in the group's bit.
+    """
     info = path.lstat()
     return info.st_uid != 0 or bool(info.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 

@@ -36,11 +36,17 @@ class Gauge:
         return (gpu_memory.unexplained_mib(gpu) or 0) - (gpu_memory.unexplained_mib(self.idle) or 0)
 
     def lists_a_dead_pid(self, gpu: Gpu) -> bool:
-        """Whether NVML lists a pid that is not running, and that it did not list at first. The hooks go by that."""
+        """Returns whether NVML lists a pid that is not running, and that it did not list at first.
+
+        The hooks go by that.
+        """
         return bool(set(gpu_memory.dead_pids(gpu)) - {pid for pid, _ in self.idle.blamed})
 
     def is_pinned(self, gpu: Gpu, mib: int) -> bool:
-        """Whether a leak of that size shows. Where the GPU's memory is the system's, only the list can show it."""
+        """Returns whether a leak of that size shows.
+
+        Where the GPU's memory is the system's, only the list can show it.
+        """
         return self.lists_a_dead_pid(gpu) if gpu.unified else self.pinned_mib(gpu) >= mib // 2
 
     def what_stays(self, gpu: Gpu) -> str:

@@ -19,7 +19,7 @@ def remove_unused(root: Path, keep: Collection[str]) -> None:
 
 
 def _is_locked(copy: Path) -> bool:
-    """Whether a hook holds its lock on the copy, from any node or container that shares the prefix."""
+    """Returns whether a hook holds its lock on the copy, from any node or container that shares the prefix."""
     try:
         with (copy / "places.py").open("rb+") as file:
             # An NFS server sees its clients' flock as a lockf.

@@ -103,7 +103,7 @@ class Accounting:
             self._leaks.update({owner: leak or {} for owner, leak in received.items()})
 
     def _members(self) -> dict[int, dict[Key, Note]]:
-        """By owner, the processes that are yet to be counted."""
+        """Returns, by owner, the processes that are yet to be counted."""
         members: dict[int, dict[Key, Note]] = {}
         for (pid, start, _), note in self._history.notes.items():
             if note.owner_id:
@@ -156,7 +156,7 @@ class Accounting:
         return self._verifier.is_waiting(owner, gone_at, seconds, lambda gpu: self._is_alone(owner, gpu, turn))
 
     def _is_alone(self, owner: int, gpu: int, turn: Turn) -> bool:
-        """Whether memory on the GPU that no live pid explains can only be this owner's."""
+        """Returns whether memory on the GPU that no live pid explains can only be this owner's."""
         if turn.snapshot.live and not proc.has_host_pids():  # In a container, NVML lists the host's pids.
             return False
         others = {each.process.pid: each.pins for each in turn.decisions if each.owner_id != owner}

@@ -50,7 +50,9 @@ class Verifier:
                 shares[gpu.minor] = _share_of(gpu, gpu.minor, frozenset(pins))
 
     def is_waiting(self, owner: int, gone_at: float, seconds: float, is_alone: Callable[[int], bool]) -> bool:
-        """Whether the memory of an owner whose holders have gone may yet come back. It can do so all at once, and late.
+        """Returns whether the memory of an owner whose holders have gone may yet come back.
+
+        It can do so all at once, and late.
 
         Unless the leak was alone on a GPU, what stays in use may be another's, and is not waited for.
         """
