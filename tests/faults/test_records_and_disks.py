@@ -1,8 +1,10 @@
 """/run/gpuleash or the log is not as it should be."""
 
+import json
+
 import pytest
 
-from cluster.scenes import precede_epilog_script
+from cluster.scenes import precede_epilog_script, wait_sweeps
 from lab.waiting import until
 
 DAMAGE = {
@@ -37,6 +39,22 @@ def test_without_a_writable_run_jobs_work_and_the_environment_finds_the_leak(clu
     cluster.complete("srun hold leak")
     assert not cluster.pinned()
     assert "cannot write under /run/gpuleash" in cluster.notices()
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["the sweep finishes", "the sweep is killed"])
+def test_with_a_full_run_a_leak_is_counted_once(boot, killed):
+    cluster = boot("GraceSeconds=3000 MetricsFile=/run/gpuleash.prom")
+    cluster.ok(DISKS["full"].format("/run/gpuleash"), "root")
+    cluster.submit("hold leak --stubborn")
+    cluster.pid("leak")
+    until(lambda: cluster.signals("leak"), "SIGTERM")
+    if killed:
+        cluster.run("pkill -KILL -f '/[e]pilog.py'", "root")
+    cluster.kill(cluster.pid("leak"))
+    wait_sweeps(cluster)
+    total = json.loads(cluster.ok("gpuleash report --json", "root"))["total"]
+    assert (total["leaks"], total["ended"], total["reclaimed_mib"]) == (1, 1, None if killed else 4096)
+    assert killed or 'gpuleash_leaked_processes_total{outcome="ended"} 1\n' in cluster.read("/run/gpuleash.prom")
 
 
 def test_when_run_turns_read_only_under_a_step_its_leak_goes_with_the_job(cluster):
@@ -77,4 +95,4 @@ def test_a_job_that_ran_while_run_was_full_and_lost_its_epilog(boot, ending):
     cluster.ok("touch /run/mended", "root")
     cluster.complete("flock -xn /dev/nvidia0 true", user="ben")
     cluster.wait_free()
-    assert [leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")] == [job]
+    assert {leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")} == {job}

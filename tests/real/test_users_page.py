@@ -112,9 +112,10 @@ def test_a_torchrun_that_loses_its_parent_goes_with_its_ranks(machine):
     driver = f"echo \\$\\$ >driver.pid; {TORCHRUN} train.py --ddp; true"
     machine.start(f"""{BY_PARENT} sh -c 'sh -c "{driver}"; await end'""", GLOO_SOCKET_IFNAME="lo")
     until(lambda: machine.exists("rank0.pid") and machine.exists("rank1.pid"), "the ranks to train", SLOW)
+    torchrun = int(machine.ok(f"pgrep -P {machine.pid('driver')}"))
     machine.kill(machine.pid("driver"))
-    until(lambda: machine.run("pgrep -f '[p]ython.*trai[n].py'").code == 1, "torchrun and its ranks to go")
-    assert not (machine.pinned(0) or machine.pinned(1))
+    until(lambda: not machine.alive(torchrun), "torchrun to go")
+    until(lambda: not (machine.pinned(0) or machine.pinned(1)), "its ranks to go")
 
 
 def test_the_line_that_status_prints_ends_an_orphaned_torchrun(machine):

@@ -43,7 +43,7 @@ class Log:
         self._pending: list[Event] = []
         self._published: tuple[int, dict[str, float]] | None = None
         self._broken: set[str] = set()
-        self.events: list[Event] = []  # All but the verdicts, of which there may be thousands.
+        self.events: list[Event] = []  # Without verdicts, which may be thousands, or leaks that are logged ahead.
         self.gauges: dict[str, float] = {}
 
     def record(self, event: str, message: str, **fields: object) -> None:
@@ -52,7 +52,7 @@ class Log:
         entry = {"version": VERSION, "time": stamp, "event": event, **self._common, "message": printable(message)}
         entry.update(fields)
         self._pending.append(entry)
-        if event != "verdict":
+        if event != "verdict" and not fields.get("ahead"):
             self.events.append(entry)
 
     def notice(self, message: str) -> None:

@@ -37,6 +37,7 @@ class Reporter:
         self._describe(turn)
         if any(each.kind == TERM for each in turn.due):
             self.events.write(turn.snapshot)
+            self._accounting.log_ahead(turn)
 
     def _describe(self, turn: Turn) -> None:
         if self._unlogged is not None:

@@ -36,6 +36,7 @@ class Result(NamedTuple):
     processes: int
     mib: dict[int, int]  # By GPU: what came back, or in an audit what was held.
     members: frozenset[tuple[int, ...]]  # Each one's pid and start time. It is empty unless the event names them all.
+    ahead: bool = False  # Logged before the signal, so with no word on memory.
 
 
 class Sighting(NamedTuple):
@@ -113,7 +114,7 @@ def _result(event: Event, gpus: list[int]) -> Result:
     named = frozenset(tuple(fields.counts(each)) for each in fields.typed(event.get("members", []), list))
     members = named if len(named) == processes else frozenset()
     if outcome != WOULD_END:
-        return Result(outcome, processes, fields.by_gpu(event["reclaimed_mib"]), members)
+        return Result(outcome, processes, fields.by_gpu(event["reclaimed_mib"]), members, event.get("ahead") is True)
     # A release that logs no `reap_at` logs a dead rank only where ReapAt=rank is in force.
     if event.get("reason") == DEAD_RANK and event.get("reap_at", "rank") not in ("rank", "parent"):
         outcome = RANK_WOULD_END
@@ -197,12 +198,15 @@ class _Outcomes:
         self.processes: dict[str, int] = {}
         self.mib: dict[str, dict[int, int]] = {}
         self._counted: set[tuple[int, ...]] = set()
+        self._measured: set[tuple[int, ...]] = set()  # Those whose memory has been counted too.
 
     def add(self, result: Result) -> None:
         if result.outcome in ("ended", "finished"):  # A clean-up that took over from a killed one may log them again.
-            if repeats := len(result.members & self._counted):
-                result = result._replace(processes=result.processes - repeats, mib={})
+            mib = {} if result.members & self._measured else result.mib
+            result = result._replace(processes=result.processes - len(result.members & self._counted), mib=mib)
             self._counted |= result.members
+            if not result.ahead:
+                self._measured |= result.members
         self.processes[result.outcome] = self.processes.get(result.outcome, 0) + result.processes
         if result.outcome in HELD_MIB:
             held = self.mib.setdefault(HELD_MIB[result.outcome], {})

@@ -61,6 +61,18 @@ class Accounting:
             self._verifier.note_before(owner, {one.process.pid: one.pins for one in each if one.process.devices})
         return fresh
 
+    def log_ahead(self, turn: Turn) -> None:
+        """Call it before the signals. With no record in /run, no other sweep could log a leak for a killed one."""
+        asked: dict[int, set[Key]] = {}
+        for signal in turn.due:
+            if signal.kind == TERM and self._hook.writes:
+                asked.setdefault(signal.leftover.owner_id, set()).add(signal.leftover.process.key)
+        for owner, keys in asked.items():
+            if self._leaks.get(owner) and open_leaks.read(owner) is None:
+                members = {key: note for key, note in self._members().get(owner, {}).items() if key in keys}
+                self._record_leak(owner, ENDED, members, [], turn, ahead=True)
+                self._log.flush()
+
     def note_signals(self, turn: Turn) -> None:
         """The history may forget them, since any sweep removes the notes on a process that has gone."""
         self._signalled.update(each.leftover.process.key for each in turn.sent)
@@ -204,9 +216,20 @@ class Accounting:
         return frozenset(held), frozenset(pinned)
 
     def _log_leak(self, owner: int, outcome: str, members: Mapping[Key, Note], gone_at: float, turn: Turn) -> None:
-        leak, gone = self._leaks[owner], gone_at if outcome in (ENDED, FINISHED) else None
-        held, pinned = self._held_and_pinned(leak, members)
+        """Log the leak, and what became of its memory on each GPU."""
+        gone = gone_at if outcome in (ENDED, FINISHED) else None
+        held, _ = self._held_and_pinned(self._leaks[owner], members)
         releases = self._verifier.releases(owner, gone, lambda gpu: self._is_alone(owner, gpu, turn)) if held else []
+        self._record_leak(owner, outcome, members, releases, turn)
+        for release in releases:
+            holders = [key[0] for key in members if may_pin(self._pins.get(key, ()), release.gpu)]
+            self._log_release(release, holders, label_of([release.gpu], turn.snapshot.smi_numbers))
+
+    def _record_leak(
+        self, owner: int, outcome: str, members: Mapping[Key, Note], releases: list[Release], turn: Turn, **more: bool
+    ) -> None:
+        leak = self._leaks[owner]
+        held, pinned = self._held_and_pinned(leak, members)
         reclaimed = {str(each.gpu): each.reclaimed_mib for each in releases if each.reclaimed_mib is not None}
         facts = _facts(leak, turn.snapshot)
         whose = f"{owner_name(leak['job'], leak['step'])}, user {facts['user'] or leak['uid']}"
@@ -225,10 +248,8 @@ class Accounting:
             reclaimed_mib=reclaimed,
             seconds=round(proc.now() - self._hook.time, 2),
             members=list(members),
+            **more,
         )
-        for release in releases:
-            holders = [key[0] for key in members if may_pin(self._pins.get(key, ()), release.gpu)]
-            self._log_release(release, holders, label_of([release.gpu], turn.snapshot.smi_numbers))
 
     def _log_release(self, release: Release, holders: list[int], named: str) -> None:
         message = f"{named}: " + (release.problem or f"the leftovers held {release.held_mib} MiB")
