@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from cluster.scenes import precede_epilog_script
+from cluster.scenes import lines_of_gpuleash, precede_epilog_script
 from lab.cluster import has_cgroup_v1, slurm_release
 from lab.waiting import until
 
@@ -140,7 +140,7 @@ def test_under_cgroups_a_job_is_told_once_that_gpuleash_job_cannot_work(boot):
     cluster = boot(slurm={"ProctrackType": "proctrack/cgroup"})
     assert cluster.run("srun -Q true").err == ""
     for launch in ("GPULEASH=job salloc -Q -n 2 sh -c 'srun -n 2 true; srun true'", "srun -Q --gpuleash=job true"):
-        (line,) = cluster.run(launch).err.splitlines()
+        (line,) = lines_of_gpuleash(cluster.run(launch).err)
         assert line.startswith("gpuleash: GPULEASH=job cannot keep") and "proctrack/cgroup" in line
 
 

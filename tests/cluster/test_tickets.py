@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from cluster.scenes import wait_sweeps
+from cluster.scenes import lines_of_gpuleash, wait_sweeps
 from lab.node import GPUS, MINORS
 from lab.waiting import until
 
@@ -111,7 +111,7 @@ def test_a_job_is_told_once_who_holds_its_gpu(boot, settings, start):
     cluster.ok(start, "ben")
     cluster.wait_gone()
     job = cluster.complete("srun true; srun true")
-    (line,) = cluster.read(f"slurm-{job}.out").splitlines()
+    (line,) = lines_of_gpuleash(cluster.read(f"slurm-{job}.out"))
     assert f"GPU 0 is already held by pid {cluster.pid('it')} (user ben" in line
 
 

@@ -1,5 +1,6 @@
 """Other ways to set Slurm up, and installations that are broken."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def test_without_a_shim_the_epilog_goes_by_the_environment(boot, shim):
         if shim != "missing":
             shutil.copytree(CHECKOUT / "spank_gpuleash", node.home / "shim")
             version = Path("/usr/include/slurm/slurm_version.h").read_text()
-            other = "\n#undef SLURM_VERSION_NUMBER\n#define SLURM_VERSION_NUMBER 0x140b00\n"
+            month_later = int(re.search(r"define SLURM_VERSION_NUMBER (0x\w+)", version)[1], 16) + 0x100
+            other = f"\n#undef SLURM_VERSION_NUMBER\n#define SLURM_VERSION_NUMBER {month_later}\n"
             node.write("include/slurm/slurm_version.h", version + other)
             node.ok("make -C shim OUT=/run/shim.so CPPFLAGS=-I$HOME/include", "root")
 

@@ -25,7 +25,9 @@ OWN = {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ}
 CATCHABLE = frozenset(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - FAULTS))
 RELAYED = CATCHABLE - STOPS - OWN  # A terminal stops the whole process group, and the command is in it.
 
-SIGINFO = struct.Struct("=I4xiII108x")  # Of a signalfd_siginfo: the signal, the code, and the sender's pid and uid.
+MOST_MAIL = 512  # At one time, so that a flood of signals cannot hold up the reader's other work.
+SIGINFO_BYTES = 128
+SIGINFO = struct.Struct("=I4xiII")  # How a signalfd_siginfo begins: the signal, the code, and the sender's pid and uid.
 SI_USER = 0
 SIGSET_WORDS = 128 // ctypes.sizeof(ctypes.c_ulong)
 NOBODY = -1  # As a sender: the kernel, a terminal, or one who cannot be named.
@@ -127,11 +129,13 @@ class Inbox:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def take(self) -> list[Mail]:
-        try:
-            records = os.read(self.fd, 512 * SIGINFO.size)
-        except BlockingIOError:
-            return []
-        return [Mail(number, _sender(code, pid, uid)) for number, code, pid, uid in SIGINFO.iter_unpack(records)]
+        """Each signal gets a read of its own, because gVisor's records are shorter than Linux's."""
+        mail: list[Mail] = []
+        with contextlib.suppress(BlockingIOError):
+            while len(mail) < MOST_MAIL:
+                number, code, pid, uid = SIGINFO.unpack_from(os.read(self.fd, SIGINFO_BYTES))
+                mail.append(Mail(number, _sender(code, pid, uid)))
+        return mail
 
 
 def _sender(code: int, pid: int, uid: int) -> int:
