@@ -118,3 +118,10 @@ def test_an_orphan_that_forks_without_pause_is_followed_until_it_is_caught(boot,
     cluster = boot(f"GraceSeconds={grace}")
     cluster.ok(f"srun --jobid={cluster.allocate()} hold leak {options}")
     cluster.wait_free()
+
+
+def test_no_line_in_its_jobs_output_delays_each_signal_to_an_orphan_that_forks_without_pause(boot):
+    cluster = boot("GraceSeconds=10")
+    job = cluster.complete(f"srun hold leak {HOPS}")
+    cluster.wait_free()
+    assert cluster.read(f"slurm-{job}.out").count("gpuleash: ending") <= 2  # The step's hook and the Epilog.

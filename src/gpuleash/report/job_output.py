@@ -49,6 +49,7 @@ class JobOutput:
         self._has_stderr = hook.has_stderr
         self._has_said_waiting = False
         self._untold: dict[Key, Decision] = {}  # Being ended, and yet to go.
+        self._told_ahead: set[int | None] = set()  # Finished jobs whose line came before a signal.
         self._groups: dict[int, set[int]] = {}  # By uid. They cannot be read of a process that has gone.
         self._appends: list[Append] = []
         self._can_append: bool | None = None
@@ -68,8 +69,12 @@ class JobOutput:
                 if not say_on_stderr(_line("ending {what}.", group, snapshot)):
                     self._untold.update({each.process.key: each for each in group})
         of_finished_jobs = [
-            each for each in leftovers if each.lost_use or (in_background and each.reason == "job-over")
+            each
+            for each in leftovers
+            if each.lost_use or (in_background and each.reason == "job-over" and each.job not in self._told_ahead)
         ]
+        # Only once, for a process that keeps changing its pid would be gone by the time of each signal.
+        self._told_ahead.update(each.job for each in of_finished_jobs)
         for group in _grouped(self._yet_to_be(TOLD, of_finished_jobs, snapshot)):
             self._say("ending {what}.", group, snapshot)
         latest = proc.now() + HEAD_START_SECONDS
