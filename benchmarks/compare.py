@@ -16,6 +16,7 @@ EPILOGS = {
     "kill by user": '[ -n "$(squeue -h -t R,S -u $SLURM_JOB_UID)" ] || pkill -KILL -U $SLURM_JOB_UID',
 }
 WAYS = ["linuxproc", *EPILOGS, *["cgroup"] * has_cgroup_v1(), "gpuleash"]
+KEEPS_A_CORE_BUSY = "without pause"  # Side by side, the ways that never end it would starve the others.
 
 
 def goes_well(product: Product, way: str, name: str, case: Case) -> bool:
@@ -38,6 +39,6 @@ def report(product: Product, only: str) -> None:
         print(f"\n| {title} | {' | '.join(WAYS)} |\n|---|{'---|' * len(WAYS)}", flush=True)
         for name, case in cases.items():
             if only in name:
-                with ThreadPoolExecutor(len(WAYS)) as pool:
+                with ThreadPoolExecutor(1 if KEEPS_A_CORE_BUSY in name else len(WAYS)) as pool:
                     runs = [pool.submit(goes_well, product, way, name, case) for way in WAYS]
                 print(f"| {name} | {' | '.join(good if run.result() else bad for run in runs)} |", flush=True)
