@@ -15,10 +15,17 @@ def sandbox(node):
     """Runs a command in a sandbox that sees the node's files, and keeps its own writes to itself."""
     if not shutil.which("runsc"):
         pytest.skip("runsc is not installed")
-    runsc = "runsc --root /run/runsc --network=none --ignore-cgroups do"
+    runsc = "runsc --root /run/runsc --network=none --ignore-cgroups --panic-log /run/runsc-panic do"
     if (trial := node.run(f"{runsc} true", "root")).code:
         pytest.skip(f"runsc cannot run here: {trial.err[-300:]}")
-    return lambda command, **env: node.run(f"{runsc} {command}", "root", **env)
+
+    def run(command, **env):
+        done = node.run(f"{runsc} {command}", "root", **env)
+        if node.run("grep -q 'panic: running on goroutine ' /run/runsc-panic", "root").code == 0:
+            pytest.skip("this build of runsc crashes on a plain read of a file, also under `sh` and `cat` alone")
+        return done
+
+    return run
 
 
 def test_a_scan_finds_who_holds_a_device(sandbox):
