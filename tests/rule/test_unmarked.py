@@ -64,6 +64,17 @@ ON_B = {"call": {"step": None, "node": "b"}}
 
 # What pid 100 is, in a scene of these things.
 TABLE = {
+    # By its cgroup
+    "one in the cgroup of a finished job": ([holder(job=1, cgroup="job_1", ppid=9), OVER], EPILOG, ENDS),
+    "one in the cgroup of a later run, whose Prolog was lost": (
+        [holder(job=1, cgroup="job_1", started=60), job(ended=50.0)], said("RUNNING", 55.0), "spare job-not-over",
+    ),
+    "one born in that cgroup after the Epilog, with no word from the controller": (
+        [holder(job=1, cgroup="job_1", started=60), job(ended=50.0)], HEALTH, "spare job-not-over",
+    ),
+    "or with its word that the job is over": (
+        [holder(job=1, cgroup="job_1", started=60), job(ended=50.0)], said("COMPLETED", ended=49.0), ENDS,
+    ),
     # By SLURM_JOB_ID
     "an orphan that names a finished job": ([holder(job=1), OVER], EPILOG, ENDS),
     "one that names a running job": ([holder(job=1), job()], EPILOG, "spare job-not-over"),

@@ -64,8 +64,7 @@ def _by_cgroup(process: Process, snapshot: Snapshot) -> Owner | None:
     record = snapshot.records.job(process.job)
     if record and record.uid not in (None, process.uid):
         return None
-    epilog = record.ended if record and not record.awaits_epilog else None
-    run = JobRun(job=process.job, during=min(process.started, epilog or NEVER))
+    run = JobRun(job=process.job, during=process.started)
     return Owner(kind=owner.JOB, evidence=ENVIRONMENT, job=process.job, runs=(run,))
 
 
