@@ -5,7 +5,7 @@ import pytest
 from gpuleash.kill import activity
 from gpuleash.kill.activity import Watch
 from gpuleash.model import LONG_AGO
-from lab.scene import GPU0, NOW, helper, process, scene
+from lab.scene import GPU0, NOW, helper, nvml, process, scene
 
 
 def watched(first, *scans):
@@ -60,6 +60,13 @@ def test_what_had_no_gpu_is_of_the_closing_step_and_of_earlier_scans():
     assert watch.add_to(scene(helper(), process(), helper(102, of=2))).had_no_gpu == frozenset()
     watch.add_to(scene(helper(103)))
     assert watch.add_to(scene(process(101))).had_no_gpu == {helper().key, helper(103).key}
+
+
+def test_a_worker_whose_files_were_half_closed_when_it_was_read_is_not_taken_for_a_daemon():
+    watch, monitor = Watch(), process(101, devices=frozenset({"nvidia7"}))
+    worker = process(forked=True, devices=frozenset({"nvidia7", "nvidia-uvm"}))
+    watch.add_to(scene(worker, monitor, **nvml(unexplained=[0])))
+    assert watch.add_to(scene()).had_no_gpu == {monitor.key}
 
 
 def test_a_process_that_has_not_been_watched_is_busy_until_now():

@@ -6,8 +6,8 @@ either, but the process is not idle: it may be polling for the end of a save. Id
 
 from __future__ import annotations
 
+from gpuleash.kill.owner import pins_a_gpu
 from gpuleash.model import WORKED, Activity, Key, Process, Snapshot
-from gpuleash.scan import gpus
 
 BUSY_CPU_SHARE = 0.05  # Of one CPU, over a second. Threads that only wake use far less.
 WORK_CPU_SECONDS = 0.25  # In all, since it was first seen.
@@ -38,7 +38,7 @@ class Watch:
         closed, earlier = list(filter(snapshot.occasion.has_just_ended, snapshot.processes.values())), self._had_no_gpu
         if self._held_at_first is None:
             self._held_at_first = frozenset(each.key for each in closed if each.devices)
-        self._had_no_gpu |= {each.key for each in closed if _is_all_read(each) and not gpus.pinned_by(each, snapshot)}
+        self._had_no_gpu |= {each.key for each in closed if _is_all_read(each) and not pins_a_gpu(each, snapshot)}
         return snapshot.but(held_at_first=self._held_at_first, had_no_gpu=earlier)
 
 

@@ -122,10 +122,10 @@ def _goes_with_it(process: Process, step: Step, snapshot: Snapshot) -> bool:
         return False
     if process.exiting:  # It shows no fds, so it may be a holder that the driver has yet to let go.
         return process.started <= snapshot.occasion.time and process.key not in snapshot.had_no_gpu
-    return _pins_a_gpu(process, snapshot) and _held_it_at_the_end(process, snapshot)
+    return pins_a_gpu(process, snapshot) and _held_it_at_the_end(process, snapshot)
 
 
-def _pins_a_gpu(process: Process, snapshot: Snapshot) -> bool:
+def pins_a_gpu(process: Process, snapshot: Snapshot) -> bool:
     """Returns whether it pins a GPU.
 
     A monitor does not. A worker that has inherited a CUDA context does, even if NVML no longer lists its rank.
