@@ -8,6 +8,7 @@
 
 #define STEPS_DIR STATE_DIR "/steps"
 #define TOLD_SLOTS 1024
+#define JOB_RECORD_BYTES 4096
 
 static bool only_root_writes(const char *directory)
 {
@@ -45,34 +46,43 @@ static bool record_field(const char *text, const char *key, char *value, size_t 
 	return false;
 }
 
+/* Reads the Prolog's record of the step's job. Returns false unless it is root's, and of this boot. */
+static bool read_job_record(const struct step *step, char *text, size_t size)
+{
+	char path[192], space[sizeof(step->space)];
+
+	snprintf(path, sizeof(path), STATE_DIR "/jobs/%u.%s", step->job, step->node);
+	return read_text(path, text, size) > 0 && only_root_writes(STATE_DIR) && only_root_writes(STATE_DIR "/jobs") &&
+	       record_field(text, "space", space, sizeof(space)) && !strcmp(space, step->space);
+}
+
 /* Copies what the Prolog recorded for the step's job under that key. Returns false if that is nothing. */
 bool recorded_of_job(const struct step *step, const char *key, char *value, size_t size)
 {
-	char path[192], text[4096], space[sizeof(step->space)];
+	char text[JOB_RECORD_BYTES];
 
-	snprintf(path, sizeof(path), STATE_DIR "/jobs/%u.%s", step->job, step->node);
-	return read_text(path, text, sizeof(text)) > 0 && only_root_writes(STATE_DIR) &&
-	       only_root_writes(STATE_DIR "/jobs") && record_field(text, "space", space, sizeof(space)) &&
-	       !strcmp(space, step->space) && record_field(text, key, value, size) && value[0];
+	return read_job_record(step, text, sizeof(text)) && record_field(text, key, value, size) && value[0];
 }
 
-static bool job_has(const struct step *step, const char *key, const char *wanted)
+static bool field_is(const char *text, const char *key, const char *wanted)
 {
 	char value[16];
 
-	return recorded_of_job(step, key, value, sizeof(value)) && !strcmp(value, wanted);
+	return record_field(text, key, value, sizeof(value)) && !strcmp(value, wanted);
 }
 
 struct settings recorded_settings(const struct step *step)
 {
-	char wait_ms[16];
+	char text[JOB_RECORD_BYTES], wait_ms[16];
 
+	if (!read_job_record(step, text, sizeof(text)))
+		return (struct settings){0};
 	return (struct settings){
-		.off = job_has(step, "mode", "off"),
-		.audits = job_has(step, "mode", "audit"),
-		.watches = job_has(step, "reap_at", "rank") || job_has(step, "reap_at", "parent"),
-		.tied = job_has(step, "tied", "1"),
-		.wait_ms = recorded_of_job(step, "wait_ms", wait_ms, sizeof(wait_ms)) ? atoi(wait_ms) : 0,
+		.off = field_is(text, "mode", "off"),
+		.audits = field_is(text, "mode", "audit"),
+		.watches = field_is(text, "reap_at", "rank") || field_is(text, "reap_at", "parent"),
+		.tied = field_is(text, "tied", "1"),
+		.wait_ms = record_field(text, "wait_ms", wait_ms, sizeof(wait_ms)) ? atoi(wait_ms) : 0,
 	};
 }
 
