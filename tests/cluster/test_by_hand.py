@@ -25,7 +25,8 @@ def epilog(cluster, job, options=""):
 def test_the_epilog_ends_one_jobs_leftovers_and_says_so(cluster):
     done = epilog(cluster, 1)
     assert done.code == 0
-    assert f"ended 1 process of step 1.batch (pid {cluster.pid('first')}, hold, user ana, GPU 0)" in done.out
+    first = f"ended 1 process of step 1.batch (pid {cluster.pid('first')}, hold, user ana, GPU 0)"
+    assert sum(line.startswith(first) for line in done.out.splitlines()) == 1, done.out
     assert not cluster.pinned(0)
     assert cluster.untouched("second")
 

@@ -95,4 +95,5 @@ def test_a_job_that_ran_while_run_was_full_and_lost_its_epilog(boot, ending):
     cluster.ok("touch /run/mended", "root")
     cluster.complete("flock -xn /dev/nvidia0 true", user="ben")
     cluster.wait_free()
-    assert {leak["job"] for leak in until(lambda: cluster.log("leak"), "the log")} == {job}
+    logged = until(lambda: [leak for leak in cluster.log("leak") if not leak.get("ahead")], "the log")
+    assert [leak["job"] for leak in logged] == [job]
