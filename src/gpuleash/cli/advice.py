@@ -52,7 +52,7 @@ def _by_run(trees: list[Tree], snapshot: Snapshot) -> list[list[Tree]]:
     runs: dict[object, list[Tree]] = {}
     for tree in trees:
         top = tree[0].process
-        is_a_worker = top.forked and top.devices and not (top.has_context or gpus.is_listed(top, snapshot))
+        is_a_worker = top.forked and top.devices and not gpus.has_own_context(top, snapshot)
         alike = top.uid, top.program, top.script, on_request.job_of(tree[0]), tree[0].pins
         runs.setdefault(alike if is_a_worker else top.pid, []).append(tree)
     return list(runs.values())

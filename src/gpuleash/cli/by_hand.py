@@ -106,7 +106,7 @@ def _shown(work: Callable[[deadline.Caller], int], caller: deadline.Caller) -> i
 def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
     """Like processes share a line."""
     if mode == "off" and not result.entries:
-        yield f"Mode=off in {settings_file.path_of_mode(node=hook.node) or settings_file.path()}, so nothing was done."
+        yield f"Mode=off in {settings_file.path_to_name_for_mode(hook.node)}, so nothing was done."
         return
     groups: dict[tuple[object, ...], list[Entry]] = {}
     for entry in result.entries:
@@ -119,7 +119,7 @@ def _lines(result: Result, mode: str, hook: Hook) -> Iterator[str]:
         yield "Nothing was ended." if result.entries else "Nothing to end."
     elif mode in ("audit", "warn") and not (hook.force or any(event["event"] == "signal" for event in result.events)):
         advice = "" if hook.resumes else " To end them all the same, add --force."
-        path = settings_file.path_of_mode(node=hook.node) or settings_file.path()
+        path = settings_file.path_to_name_for_mode(hook.node)
         yield f"Mode={mode} in {path}, so nothing was signalled.{advice}"
 
 

@@ -91,8 +91,10 @@ OF_SCRIPT = {
     "prolog": {"prolog_slurmd": PROLOG, f"gpuleash:{BEFORE_STEP.name}": BEFORE_STEP},
     "epilog": {
         "epilog_slurmd": EPILOG,
-        **{f"gpuleash:{hook.name}": hook for hook in (AFTER_TASK, AFTER_STEP, AFTER_BATCH, STEP_KILLED)},
-        **{f"gpuleash:{hook.name}": hook for hook in (DEAD_RANK, ADOPTED_RANK)},
+        **{
+            f"gpuleash:{hook.name}": hook
+            for hook in (AFTER_TASK, AFTER_STEP, AFTER_BATCH, STEP_KILLED, DEAD_RANK, ADOPTED_RANK)
+        },
     },
 }
 

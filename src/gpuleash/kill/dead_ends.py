@@ -49,13 +49,9 @@ def _waits_on_its_makers_queue(process: Process, inherited: set[int], snapshot: 
     """
     if not (process.blocked_reading or process.waits_for_lock) or not process.reads & process.writes:
         return False
-    return not (process.leads_session or _has_a_context(process, snapshot)) and not family.has_a_connection(
+    return not (process.leads_session or gpus.has_own_context(process, snapshot)) and not family.has_a_connection(
         [process], inherited, snapshot
     )
-
-
-def _has_a_context(process: Process, snapshot: Snapshot) -> bool:
-    return process.has_context or gpus.is_listed(process, snapshot)
 
 
 def _those_that_others_can_unblock(stuck: dict[int, Process], snapshot: Snapshot) -> set[int]:
@@ -101,4 +97,6 @@ def is_dead_ranks_worker(process: Process, snapshot: Snapshot) -> bool:
     itself.
     """
     inherited_a_context = process.forked and "nvidia-uvm" in process.devices
-    return inherited_a_context and not (process.leads_session or process.unseen or _has_a_context(process, snapshot))
+    return inherited_a_context and not (
+        process.leads_session or process.unseen or gpus.has_own_context(process, snapshot)
+    )

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from gpuleash.kill import owner, unmarked
 from gpuleash.model import COMMAND_RUNS, END, MARK, SEEN, Decision, Process, Snapshot
+from gpuleash.scan import gpus
 
 Tree = list[Decision]  # An orphan, and then all that is below it.
 
@@ -73,8 +74,7 @@ def _is_a_system_service(top: Process, holder: Process, whose: Decision, snapsho
 def only_inherited_its_gpu(decision: Decision, snapshot: Snapshot) -> bool:
     """Returns whether it is a fork with no CUDA context of its own. It keeps its maker's memory, and cannot use it."""
     process = decision.process
-    is_listed = snapshot.memory is not None and process.pid in snapshot.memory.listed
-    return process.forked and "nvidia-uvm" in process.devices and not (process.has_context or is_listed)
+    return process.forked and "nvidia-uvm" in process.devices and not gpus.has_own_context(process, snapshot)
 
 
 def ended_for_losing_their_parent(decisions: Mapping[int, Decision], snapshot: Snapshot) -> dict[int, Decision]:

@@ -34,6 +34,14 @@ def path(prefix: str | None = None) -> str:
     return next(filter(exists, candidates(prefix)), PATH)
 
 
+def path_to_name_for_mode(node: str) -> str:
+    """Returns the file to point a person to: the one that sets the node's Mode, or else the first."""
+    try:
+        return path_of_mode(node=node) or path()
+    except SettingsError:
+        return path()
+
+
 def path_of_mode(prefix: str | None = None, node: str = "") -> str | None:
     """Returns the file that the node's Mode comes from, or None if it is the default. Raises SettingsError."""
     return next((place for place in candidates(prefix) if sets_mode(_content(place), node)), None)

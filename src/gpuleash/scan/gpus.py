@@ -66,6 +66,11 @@ def is_listed(process: Process, snapshot: Snapshot) -> bool:
     return snapshot.memory is not None and process.pid in snapshot.memory.listed
 
 
+def has_own_context(process: Process, snapshot: Snapshot) -> bool:
+    """Returns whether /proc or NVML shows a CUDA context that the process made itself."""
+    return process.has_context or is_listed(process, snapshot)
+
+
 def given_to_job(job: int | None, snapshot: Snapshot) -> frozenset[int] | None:
     """Returns the GPUs that Slurm gave the job on this node, or None if that is not known."""
     return devices_of(indexes_of_job(job, snapshot), snapshot.site)

@@ -174,12 +174,6 @@ def _remarks(gpu: Document, document: Document) -> Iterator[str]:
         yield f"{gpu['unexplained_mib']} MiB are in use, and no user was seen to hold them."
 
 
-def _file_of_mode(document: Document) -> str:
-    with contextlib.suppress(settings.SettingsError):
-        return settings_file.path_of_mode(node=document["node"]) or settings_file.path()
-    return settings_file.path()
-
-
 def _whose(group: Document) -> str:
     owner = f", {owner_name(group['job'], group['step'])}" if group["job"] else ""
     return f"of user {group['user'] or group['uid']}{owner}"
@@ -202,11 +196,12 @@ def _notes(document: Document) -> Iterator[str]:
     if leftovers:
         advice = "`gpuleash reap` ends them."
         if all(group["mode"] != "enforce" for group in leftovers):
-            mode = f"Mode={leftovers[0]['mode']} in {_file_of_mode(document)}"
+            mode = f"Mode={leftovers[0]['mode']} in {settings_file.path_to_name_for_mode(document['node'])}"
             advice = f"With {mode}, nothing ends them but `gpuleash reap --force`."
         yield f"Leftovers that hold a GPU: {document['leftovers']}. {advice}"
     elif document["mode"] != "enforce":
-        yield f"Mode={document['mode']} in {_file_of_mode(document)}, so nothing is ended."
+        path = settings_file.path_to_name_for_mode(document["node"])
+        yield f"Mode={document['mode']} in {path}, so nothing is ended."
     if document["nvml_problem"]:
         yield f"GPU memory is unknown: {document['nvml_problem']}."
     unseen = sorted(document["unseen"], key=lambda group: not group["job"])
