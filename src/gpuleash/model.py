@@ -292,6 +292,7 @@ class Process(Frozen):
     session: int = 0
     terminal: bool = False
     forked: bool = False  # It has never exec'd.
+    stack: int = 0  # Its address, which a fork inherits. 0 where /proc does not say.
     exiting: bool = False  # Its fds are gone, and the kernel may still be releasing what they held.
     cpu: float = 0.0  # Seconds used by all its threads.
     written: int = 0  # Bytes.

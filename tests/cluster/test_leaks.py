@@ -1,8 +1,9 @@
 """Each leak runs twice. Without gpuleash it has to happen, or the test with it would prove nothing."""
 
-import fcntl
-
 import pytest
+
+from lab.files import program_text
+from lab.waiting import until
 
 both = pytest.mark.parametrize("leash", [False, True], ids=["leaks-on-plain-linuxproc", "freed-by-gpuleash"])
 
@@ -114,24 +115,23 @@ def test_nothing_of_a_finished_job_stays_under_run(cluster):
     assert cluster.records() == []
 
 
-@pytest.fixture
-def one_at_a_time():
-    """An orphan that forks without pause keeps a core busy, so two such tests would starve each other's hooks."""
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-@pytest.mark.usefixtures("one_at_a_time")
 @pytest.mark.parametrize(("grace", "options"), [(2, HOPS), (8, "--hops")])
 def test_an_orphan_that_forks_without_pause_is_followed_until_it_is_caught(boot, grace, options):
-    """Only speed catches it, so on an overloaded node it can outlast the next step's start."""
     cluster = boot(f"GraceSeconds={grace}")
     cluster.ok(f"srun --jobid={cluster.allocate()} hold leak {options}")
     cluster.wait_free()
+    assert until(lambda: [leak for leak in cluster.log("leak") if leak["outcome"] == "ended"], "the log")
 
 
-@pytest.mark.usefixtures("one_at_a_time")
+def test_the_forks_of_its_tasks_daemon_are_not_taken_for_an_orphan_that_forks_without_pause(boot):
+    cluster = boot("GraceSeconds=2")
+    cluster.write("forker.py", program_text(__file__, "forker.py"))
+    cluster.complete(f"python3 forker.py; hold leak {HOPS}")
+    cluster.wait_free()
+    cluster.write("stop", "")
+    assert until(lambda: cluster.read("statuses"), "the daemon to stop") == "[0]"
+
+
 def test_no_line_in_its_jobs_output_delays_each_signal_to_an_orphan_that_forks_without_pause(boot):
     cluster = boot("GraceSeconds=10")
     job = cluster.complete(f"srun hold leak {HOPS}")

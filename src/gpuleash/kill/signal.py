@@ -8,7 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 
-from gpuleash.kill import rule
+from gpuleash.kill import chase, rule
 from gpuleash.model import KILL, TERM, TERM_ABOVE, Decision, Key, Signal, Snapshot
 from gpuleash.node import mps, proc
 from gpuleash.node.history import History
@@ -55,7 +55,17 @@ class Sender:
             except PermissionError:
                 self.refused.add(each.leftover.process.key)
         self._note_those_below_a_sigterm(snapshot)
-        return sent
+        missed = None if self._stand_in else chase.one_to_follow(due, sent, snapshot)
+        return sent + self._follow(missed) if missed else sent
+
+    def _follow(self, missed: Signal) -> list[Signal]:
+        """Returns the SIGKILLs that reached its new forks."""
+        caught: dict[Key, Signal] = {}
+        with contextlib.suppress(PermissionError):
+            for fork in chase.new_forks(missed):
+                if fork.leftover.process.key not in caught and self._send(fork):
+                    caught[fork.leftover.process.key] = fork
+        return list(caught.values())
 
     def _stop_mps_client(self, due: Signal, patience: mps.Patience) -> None:
         """Killing a client that has work on the GPU can wreck the server's other clients."""

@@ -126,7 +126,7 @@ class _Reading:
             raise ProcessLookupError
         facts.update(start=found.start, name=found.name, session=found.session, terminal=found.terminal, cpu=cpu)
         facts.update(forked=bool(found.flags & proc.PF_FORKNOEXEC), wakes=status.wakes)
-        facts.update(handles_term=status.handles_term)
+        facts.update(handles_term=status.handles_term, stack=found.stack)
         self._address_space = found.address_space
         if wedged and earlier:
             return facts.update(earlier.facts | facts | {"unseen": HANGS})
@@ -141,7 +141,8 @@ class _Reading:
             if not privilege.as_owner(process.pid, lambda: self._read_private(earlier, live_jobs)):
                 facts["unseen"] = "permission denied"
         # An exiting process drops its memory first, after which /proc shows nothing of it, or denies it.
-        if not facts.get("devices") and self._is_exiting():
+        # If it began to during this look, the fds that were read are only some of those it had.
+        if self._is_exiting():
             self._complete = False
             facts.update(exiting=True, unseen="")
 

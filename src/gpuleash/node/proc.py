@@ -36,6 +36,7 @@ class Stat:
         self.cpu_ticks = int(fields[11]) + int(fields[12])
         self.start = int(fields[19])
         self.address_space = int(fields[20])  # Bytes.
+        self.stack = int(fields[25])  # Its address, or 0 where that is not shown.
         self._pid, self._threads = int(pid), int(fields[17])
 
     @property

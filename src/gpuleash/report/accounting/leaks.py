@@ -76,6 +76,9 @@ class Accounting:
     def note_signals(self, turn: Turn) -> None:
         """The history may forget them, since any sweep removes the notes on a process that has gone."""
         self._signalled.update(each.leftover.process.key for each in turn.sent)
+        for each in (signal.leftover for signal in turn.sent):
+            if each.process.key not in self._present and each.owner_id in self._leaks:  # A fork that no scan has seen.
+                self._history.add(each.process.key, LOGGED[True], each.job, each.devices, owner_id=each.owner_id)
         for signal in turn.planned:  # Another sweep may send it, and tidy up, before this one looks again.
             key = signal.leftover.process.key
             if key not in self._present and (self._history.get(key, TERM) or signal.due < turn.snapshot.now + 1):
