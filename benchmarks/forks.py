@@ -10,21 +10,13 @@ import math
 from collections.abc import Callable, Iterator
 
 from benchmarks.speed import Row, in_turn
+from lab.files import program_text
 from lab.node import Node
 from lab.product import Product
 
 PYTHON = "/usr/bin/python3"
 # Each prints a median, in seconds. The rank has 100 fds, and 20 of them are the GPU's.
-FORKS = """
-import os, statistics, time
-for path in ["/dev/nvidia-uvm", *["/dev/nvidia0"] * 19, *["/etc/passwd"] * 77]:
-    os.open(path, os.O_RDONLY)
-def fork():
-    began = time.process_time()
-    child = os.wait4(os.fork() or os._exit(0), 0)[2]
-    return time.process_time() - began + child.ru_utime + child.ru_stime
-print(statistics.median(fork() for _ in range(50)))
-"""
+FORKS = program_text(__file__, "time_forks.py")
 STARTS = """
 import os, statistics, sys
 command = [sys.executable, "-B", "-c", "pass"]

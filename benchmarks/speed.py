@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab.cluster import Cluster, has_cgroup_v1
+from lab.files import program_text
 from lab.node import GPUS, Node
 from lab.nvml import add_nvml
 from lab.product import Product
@@ -27,36 +28,13 @@ for _ in range(int(sys.argv[1])):
     os.posix_spawn("/bin/sleep", ["sleep", "900"], {}, file_actions=fds)
 """
 # `python -c "$LARGE" FILES THREADS [COMMAND ...]` opens files, and then sleeps in threads or becomes the command.
-LARGE = """
-import os, resource, sys, threading, time
-files, threads, command = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
-resource.setrlimit(resource.RLIMIT_NOFILE, (files + 100, files + 100))
-for _ in range(files):
-    os.set_inheritable(os.open("/etc/passwd", os.O_RDONLY), True)
-if command:
-    os.execvp(command[0], command)
-for _ in range(threads - 1):
-    threading.Thread(target=time.sleep, args=(900,)).start()
-print("ready", flush=True)
-time.sleep(900)
-"""
+LARGE = program_text(__file__, "large.py")
 FORGOTTEN = {
     "monitor": "sh -c 'exec 9</dev/nvidia0; while date; do sleep 1; done'",
     "web server": "python3 -m http.server -b 127.0.0.1 6006",
 }
 # In a hook's place. As a subreaper, it is also charged for a sweep that goes on in the background.
-TIMED = """#!/usr/bin/python3 -IS
-import ctypes, os, resource
-ctypes.CDLL(None).prctl(36, 1)
-if os.fork() == 0:
-    os.execv("/run/epilog", ["epilog"])
-os.closerange(0, 4)
-try:
-    while os.wait():
-        pass
-except ChildProcessError:
-    open("/run/cpu", "a").write(f"{sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])} ")
-"""
+TIMED = program_text(__file__, "timed_epilog.py")
 HOOK_MIB = 40
 
 

@@ -15,34 +15,7 @@ NEXT_PID = "/proc/sys/kernel/ns_last_pid"
 WITHOUT_PIDFDS = program_text(__file__, "without_pidfds.py")
 
 # The leftover dies, and another process gets its pid, just after the sweep has chosen it.
-REUSE = f"""
-import os, sys, time
-from gpuleash import cli
-from gpuleash.node import proc
-from gpuleash.kill import signal
-send = signal.send
-def heir_takes(pid):
-    "It cannot while the pid is in use: by the dying leftover, or by a thread that a Slurm daemon has just started."
-    open("{NEXT_PID}", "w").write(str(pid - 1))
-    child = os.fork()
-    if os.getpid() == pid:
-        os.setuid(6001)
-        os.execvp("hold", ["hold", "heir", "--attached", "--gpu", "none"])
-    if child == 0:
-        os._exit(0)
-    if child != pid:
-        os.waitpid(child, 0)
-    return child == pid
-def late_send(pid, *rest):
-    os.kill(pid, 9)
-    while os.path.exists(f"/proc/{{pid}}") or not heir_takes(pid):
-        time.sleep(0.01)
-    while not os.path.exists("heir.pid"):
-        time.sleep(0.01)
-    return send(pid, *rest)
-signal.send = late_send
-sys.exit(cli.main(["reap"]))
-"""
+REUSE = program_text(__file__, "reap_with_a_reused_pid.py")
 
 
 @pytest.mark.parametrize("pidfds", [True, False], ids=["with pidfds", "without"])

@@ -2,26 +2,14 @@
 
 import pytest
 
+from lab.files import program_text
 from lab.waiting import until
 
 # `run` takes over the script's pid, which is also the id of its process group.
 RUN = "echo $$ >run.pid; exec gpuleash run"
 
 # The wakeup fd counts every delivery. A Python handler runs once for several.
-COUNTER = """
-    received, wakeup = os.pipe2(0)
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    for name in "HUP INT QUIT TERM USR1 USR2 ALRM WINCH RTMIN".split():
-        signal.signal(signal.Signals["SIG" + name], lambda *_: None)
-    if sys.argv[1:]:
-        os.setsid()
-    ready("counter")
-    while True:
-        name = signal.Signals(os.read(received, 1)[0]).name[3:]
-        with open("counter.signals", "a") as file:
-            print(name, file=file)
-"""
+COUNTER = program_text(__file__, "signal_counter.py")
 
 
 def signals_so_far(node):

@@ -6,59 +6,11 @@ import pickle
 import pytest
 
 from gpuleash import leash
+from lab.files import program_text
 from lab.waiting import until
 
 # The worker ignores SIGTERM, and ends up blocked on a pipe that its own copy of the read end keeps open.
-RANK = """
-    import multiprocessing, warnings
-    warnings.filterwarnings("ignore", ".*multi-threaded")
-    way, method, *quirks = sys.argv[1:]
-
-    def own_init(worker_id):
-        note("own_init", worker_id)
-
-    def work(init, reader, writer):
-        if "late" in quirks:
-            ready("waiting")
-            await_file("arm")
-        if init:
-            init(7)
-        take_gpu()
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        signal.signal(signal.SIGURG, lambda *_: note("worker.answers", time.time()))
-        ready("worker")
-        if "holds-gil" in quirks:
-            import ctypes
-            ctypes.PyDLL(None).sleep(900)
-        while True:  # Small writes fail with EINTR, which Python 3.13.0 needs to run a handler in a thread's fork.
-            writer.send_bytes(bytes(1000))
-
-    def start():
-        context = multiprocessing.get_context("fork" if method == "os.fork" else method)
-        arguments = (leash.worker_init(own_init) if way == "init" else None, *context.Pipe(duplex=False))
-        if method != "os.fork":
-            context.Process(target=work, args=arguments).start()
-        elif os.fork() == 0:
-            work(*arguments)
-        if "thread" in quirks:
-            await_file("worker.pid")
-
-    if "no-pidfds" in quirks:
-        vars(os).pop("pidfd_open", None)
-    if __name__ == "__main__":
-        if way == "all":
-            leash.tie_workers()
-        if "thread" in quirks:
-            thread = threading.Thread(target=start)
-            thread.start()
-            thread.join()
-            while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-                time.sleep(0.01)
-        else:
-            start()
-        ready("rank")
-        time.sleep(900)
-"""
+RANK = program_text(__file__, "rank_with_a_worker.py")
 
 every_method = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver", "os.fork"])
 both_ways = pytest.mark.parametrize("way", ["init", "all"])

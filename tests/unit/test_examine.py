@@ -13,28 +13,11 @@ import pytest
 
 from gpuleash.node import deadline, examine, proc
 from gpuleash.node.examine import Examiner
+from lab.files import program_text
 from lab.waiting import until
 
 GPU = "/dev/full"  # Any character device can be named in the setting Devices.
-PUPPET = """
-import ctypes, mmap, os, queue, resource, socket, sys, threading, time
-resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-if os.fork():
-    sys.exit(os.wait()[1] != 9)
-libc = ctypes.CDLL(None)
-def thread(work): threading.Thread(target=work, daemon=True).start()
-def files(count): return [os.open("/etc/passwd", os.O_RDONLY) for _ in range(count)]
-def inode(fd): return os.fstat(fd).st_ino
-def sleep(): time.sleep(900)
-def obey():
-    for line in sys.stdin:
-        print(eval(line, globals()), flush=True)
-def poll():
-    while True:
-        time.sleep(0.01)
-print(os.getpid(), flush=True)
-exec(sys.argv[1])
-"""
+PUPPET = program_text(__file__, "puppet.py")
 
 
 class Puppet:
