@@ -16,10 +16,11 @@
     family.py        which processes are one piece of work
     stop_request.py  whether its owner was asked to stop, or crashed
 
+    chase.py         whether a SIGKILL that missed a process goes on to its new forks
+
     loop.py          scan, decide, signal, sleep
-    chase.py         where a SIGKILL goes that missed a process which keeps changing its pid
     signal.py        the only code that touches a leftover
     drain.py         the only code that changes a node's state
 
-Only the last four do any I/O.
+Only the last three do any I/O.
 """

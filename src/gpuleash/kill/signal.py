@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 
 from gpuleash.kill import chase, rule
 from gpuleash.model import KILL, TERM, TERM_ABOVE, Decision, Key, Signal, Snapshot
-from gpuleash.node import mps, proc
+from gpuleash.node import forks, mps, proc
 from gpuleash.node.history import History
+
+FOLLOW_SECONDS = 0.02  # After each scan. A process that forks and exits in a loop does so many times in it.
 
 
 def last_check(due: Sequence[Signal], snapshot: Snapshot, reread: Snapshot) -> list[Signal]:
@@ -62,9 +64,10 @@ class Sender:
         """Returns the SIGKILLs that reached its new forks."""
         caught: dict[Key, Signal] = {}
         with contextlib.suppress(PermissionError):
-            for fork in chase.new_forks(missed):
-                if fork.leftover.process.key not in caught and self._send(fork):
-                    caught[fork.leftover.process.key] = fork
+            for fork in forks.newborn(missed.leftover.process, FOLLOW_SECONDS):
+                sigkill = missed.but(leftover=missed.leftover.but(process=fork))
+                if fork.key not in caught and self._send(sigkill):
+                    caught[fork.key] = sigkill
         return list(caught.values())
 
     def _stop_mps_client(self, due: Signal, patience: mps.Patience) -> None:
