@@ -111,14 +111,28 @@ def parse_status(pid: int, raw: bytes, mark: int = 0) -> Process:
     )
 
 
+def _read_of(pid: int, name: str) -> bytes | None:
+    """It first asks whether the pid is in use.
+
+    The folder of a process that is being reaped blocks until the kernel has dropped an entry for each fd that it had.
+    """
+    try:
+        os.getpgid(pid)
+    except (ProcessLookupError, OverflowError):
+        return None
+    except PermissionError:  # A security module's answer. /proc may still give one.
+        pass
+    return read(f"/proc/{pid}/{name}")
+
+
 def mark_of(pid: int) -> int | None:
-    limits = read(f"/proc/{pid}/limits")
+    limits = _read_of(pid, "limits")
     return None if limits is None else parse_mark(limits)
 
 
 def process(pid: int, mark: int = 0) -> Process | None:
     """From `status`, which unlike `stat` does not wait for a process that is stuck in exec."""
-    raw = read(f"/proc/{pid}/status")
+    raw = _read_of(pid, "status")
     return None if raw is None else parse_status(pid, raw, mark)
 
 
@@ -127,7 +141,7 @@ def groups(pid: int) -> set[int]:
 
 
 def stat(pid: int) -> Stat | None:
-    raw = read(f"/proc/{pid}/stat")
+    raw = _read_of(pid, "stat")
     return None if raw is None else Stat(raw)
 
 
