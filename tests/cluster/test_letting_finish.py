@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.scenes import wait_sweeps
 from lab.node import IMPORT_CUDA_RANK
 from lab.waiting import until
 
@@ -19,6 +20,7 @@ def test_a_trainer_saves_after_scancel_has_killed_its_shell(cluster, launch):
     assert cluster.next_job_finds_gpus_free()
     assert cluster.exists("trainer.saved")
     assert cluster.signals("trainer") == ["TERM"]
+    wait_sweeps(cluster)  # Nobody waits for the log of a leftover that has gone by itself.
     assert [event["outcome"] for event in cluster.log("leak") if event["gpus"]] == ["finished"]
 
 
